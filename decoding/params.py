@@ -1,0 +1,149 @@
+"""The parameters of one request."""
+
+import difflib
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
+
+from decoding.philox import split_seed
+
+FLOAT32_MAX = 3.4028234663852886e38
+INT32_MAX = 2**31 - 1
+
+
+def _listed(value: Any) -> Any:
+    """Let tensors and arrays stand for the numbers that they hold."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _one_or_many(value: Any) -> Any:
+    value = _listed(value)
+    return (value,) if isinstance(value, int) else () if value is None else value
+
+
+def _fits_float32(value: float) -> float:
+    if not abs(value) <= FLOAT32_MAX:
+        raise ValueError(f"must be a finite float32, not {value}")
+    return value
+
+
+def _finite_or_ban(value: float) -> float:
+    if value != -math.inf and not abs(value) <= FLOAT32_MAX:
+        raise ValueError(f"must be a finite float32, or -inf to ban the token, not {value}")
+    return value
+
+
+Finite = Annotated[float, AfterValidator(_fits_float32)]
+Bias = Annotated[float, AfterValidator(_finite_or_ban)]
+Fraction = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
+PositiveFraction = Annotated[float, Field(gt=0, le=1, allow_inf_nan=False)]
+Count = Annotated[int, Field(ge=0, le=INT32_MAX)]
+TokenIds = Annotated[tuple[Count, ...], BeforeValidator(_one_or_many)]
+Word = Annotated[tuple[Count, ...], BeforeValidator(_listed), Field(min_length=1)]
+Words = Annotated[tuple[Word, ...], BeforeValidator(_listed)]
+
+
+class SamplingParams(BaseModel):
+    """What one request asks of the sampler, in the order in which it applies.
+
+    Instances are immutable. docs/parameters.md gives the rule of each field. Subclass this model
+    to add the parameters of your own layer.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings")
+
+    logit_bias: dict[Count, Bias] | None = None
+    embedding_bias: Annotated[tuple[Bias, ...] | None, BeforeValidator(_listed)] = Field(
+        default=None, repr=False
+    )
+
+    repetition_penalty: Annotated[Finite, Field(gt=0)] = 1.0
+    presence_penalty: Finite = 0.0
+    frequency_penalty: Finite = 0.0
+    penalize_prompt: bool = False
+
+    dry_multiplier: Annotated[Finite, Field(ge=0)] = 0.0
+    dry_base: Annotated[Finite, Field(ge=1)] = 1.75
+    dry_allowed_length: Annotated[Count, Field(ge=1)] = 2
+    dry_window: Count | None = None
+    dry_breakers: Words = ()
+
+    min_tokens: Count = 0
+    bad_words: Words = ()
+    no_repeat_ngram_size: Count = 0
+    allowed_ids: Annotated[TokenIds, Field(min_length=1)] | None = Field(default=None, repr=False)
+    thinking_budget: Count | None = None
+    thinking_start: TokenIds = ()
+    thinking_end: TokenIds = ()
+
+    top_n_sigma: Annotated[Finite, Field(ge=0)] = 0.0
+    temperature: Annotated[Finite, Field(ge=0)] = 1.0
+    min_p: Fraction = 0.0
+    min_p_last: bool = False
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    top_p: Fraction = 1.0
+    top_p_mode: Literal["whole", "clipped"] = "whole"
+    top_p_decay: PositiveFraction = 1.0
+    top_p_min: PositiveFraction = 1e-6
+    top_p_reset_id: Count | None = None
+    typical_p: PositiveFraction = 1.0
+    epsilon_cutoff: Annotated[Fraction, Field(lt=1)] = 0.0
+    eta_cutoff: Annotated[Fraction, Field(lt=1)] = 0.0
+    xtc_probability: Fraction = 0.0
+    xtc_threshold: Fraction = 0.1
+
+    seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1)] | None = None
+
+    end_ids: TokenIds = ()
+    stop_words: Words = ()
+    max_tokens: Annotated[Count, Field(ge=1)] | None = None
+
+    logprobs: Count | None = None
+    logprobs_mode: Literal["raw", "processed", "sampled"] = "raw"
+
+    beam_width: Annotated[Count, Field(ge=1)] = 1
+    length_penalty: Finite = 1.0
+    early_stopping: bool | Literal["never"] = False
+    beam_diversity_rate: Finite = 0.0
+    n_best: Annotated[Count, Field(ge=1)] = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suggest_field(cls, data: Any) -> Any:
+        if isinstance(data, Mapping):
+            fields = cls.model_fields
+            for name in data:
+                if name not in fields:
+                    close = difflib.get_close_matches(str(name), fields, n=1)
+                    hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(fields)}"
+                    raise ValueError(f"unknown parameter {name!r}; {hint}")
+        return data
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.thinking_budget is not None and not (self.thinking_start and self.thinking_end):
+            raise ValueError("thinking_budget needs the tokens of thinking_start and thinking_end")
+        if self.n_best > self.beam_width:
+            raise ValueError(f"n_best={self.n_best} must be at most beam_width={self.beam_width}")
+        return self
+
+    def split(self, n: int) -> list[Self]:
+        """Return `n` copies with repeatable, independent random streams; the first is `self`.
+
+        Without a seed every request gets a fresh stream anyway, so all copies are `self`.
+        """
+        if n < 0:
+            raise ValueError(f"n must be at least 0, not {n}")
+        if self.seed is None:
+            return [self] * n
+        seeds = (split_seed(self.seed, index) for index in range(1, n))
+        return [self, *(self.model_copy(update={"seed": seed}) for seed in seeds)][:n]

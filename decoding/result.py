@@ -1,0 +1,82 @@
+"""What a step returns."""
+
+import functools
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+
+class FinishReason(IntEnum):
+    """Why a request has ended. Where several hold, the lowest above `NONE` is reported."""
+
+    NONE = 0
+    END_ID = 1
+    STOP_WORD = 2
+    LENGTH = 3
+    ERROR = 4
+
+
+# Each field's dtype, and whether it has `max_logprobs` columns. Wide types lead, to stay aligned.
+RESULT_FIELDS = {
+    "token_ids": (torch.int64, False),
+    "top_ids": (torch.int64, True),
+    "top_log_probs": (torch.float32, True),
+    "log_probs": (torch.float32, False),
+    "cum_log_probs": (torch.float32, False),
+    "num_tokens": (torch.int32, False),
+    "finish_reasons": (torch.int32, False),
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def _offsets(rows: int, top: int) -> tuple[tuple[int, ...], int]:
+    """The byte at which each field starts, and the number of int64 words that hold them all."""
+    starts, end = [], 0
+    for dtype, wide in RESULT_FIELDS.values():
+        starts.append(end)
+        end += rows * (top if wide else 1) * dtype.itemsize
+    return tuple(starts), end // 8
+
+
+class DecodeResult:
+    """The tensors of one step, on the decoder's device, with one row per row of logits.
+
+    They are views of one allocation, each made when it is first read.
+    """
+
+    token_ids: Tensor
+    """int64 `[B]`."""
+    num_tokens: Tensor
+    """int32 `[B]`: 1, or 0 for a skipped, frozen or failed row."""
+    finish_reasons: Tensor
+    """int32 `[B]`: values of `FinishReason`."""
+    log_probs: Tensor
+    """float32 `[B]`; 0 where not asked for."""
+    cum_log_probs: Tensor
+    """float32 `[B]`: the sum over the request's output; 0 where not asked for."""
+    top_ids: Tensor
+    """int64 `[B, max_logprobs]`, best first; -1 in unused places."""
+    top_log_probs: Tensor
+    """float32 `[B, max_logprobs]`; -inf in unused places."""
+    probs: Tensor | None = None
+    """float32 `[B, vocab_size]` with `return_probs`: the distribution of the draw."""
+
+    def __init__(self, rows: int, max_logprobs: int, device: torch.device) -> None:
+        self._shape = rows, max_logprobs
+        self._starts, words = _offsets(rows, max_logprobs)
+        self._buffer = torch.empty(words, dtype=torch.int64, device=device)
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name not in RESULT_FIELDS:
+            raise AttributeError(f"a DecodeResult has no {name!r}")
+        dtype, wide = RESULT_FIELDS[name]
+        start = self._starts[list(RESULT_FIELDS).index(name)] // dtype.itemsize
+        words = self._buffer if dtype is torch.int64 else self._buffer.view(dtype)
+        rows, top = self._shape
+        shape, strides = ((rows, top), (top, 1)) if wide else ((rows,), (1,))
+        view = self.__dict__[name] = words.as_strided(shape, strides, start)
+        return view
+
+    def __repr__(self) -> str:
+        return f"DecodeResult(token_ids={self.token_ids}, finish_reasons={self.finish_reasons})"
