@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from decoding._requests import generation_config_fields, openai_fields, trtllm_fields
 from decoding.philox import split_seed
 
 FLOAT32_MAX = 3.4028234663852886e38
@@ -135,6 +136,37 @@ class SamplingParams(BaseModel):
         if self.n_best > self.beam_width:
             raise ValueError(f"n_best={self.n_best} must be at most beam_width={self.beam_width}")
         return self
+
+    @classmethod
+    def from_openai(cls, body: Any, defaults: Self | None = None, tokenizer: Any = None) -> Self:
+        """Read an OpenAI chat or completions request, with vLLM's extra fields.
+
+        `body` is a dict, JSON or a pydantic model. What it leaves out or sets to null comes from
+        `defaults`, such as the model's end ids. `tokenizer` is needed for `bad_words` only.
+        `stop` and `n` are left to the caller: see `StopStrings` and `split`.
+        """
+        return cls.model_validate(openai_fields(body, dict(defaults or ()), tokenizer))
+
+    @classmethod
+    def from_generation_config(cls, source: Any, prompt_length: int = 0, **overrides: Any) -> Self:
+        """Read transformers' settings from a dict, `GenerationConfig`, file or model folder.
+
+        `overrides` go by transformers' names, like the arguments of `generate`. `prompt_length`
+        is subtracted from `max_length` and `min_length`, which count the prompt.
+        """
+        return cls.model_validate(generation_config_fields(source, prompt_length, overrides))
+
+    @classmethod
+    def from_trtllm(
+        cls, batch_size: int | None = None, defaults: Self | None = None, **setup: Any
+    ) -> list[Self]:
+        """Return each request's parameters for TensorRT-LLM's setup fields.
+
+        Each field is one value, or one per request. `defaults` gives what those fields do not
+        cover, such as `end_ids` and `logprobs`.
+        """
+        rest = dict(defaults or ())
+        return [cls.model_validate(rest | fields) for fields in trtllm_fields(batch_size, setup)]
 
     def split(self, n: int) -> list[Self]:
         """Return `n` copies with repeatable, independent random streams; the first is `self`.
