@@ -1,0 +1,34 @@
+# Every target makes its own virtual environment first. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+
+.PHONY: demo test lint bench clean
+
+# Serve a queue of prompts with a real model. Pass flags as ARGS="--slots 8".
+demo: $(VENV)/.examples
+	$(BIN)/python examples/inflight_batching.py $(ARGS)
+
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(wildcard kernels/*.cu kernels/*.cuh)
+	$(BIN)/mypy
+
+bench: $(VENV)/.examples
+	$(BIN)/python -m decoding.bench $(ARGS)
+
+clean:
+	rm -rf build dist *.egg-info .venv .mypy_cache .pytest_cache .ruff_cache .hypothesis
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# The stamp is named after the extra that it installs.
+$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[$*]"
+	touch $@
