@@ -78,5 +78,12 @@ class DecodeResult:
         view = self.__dict__[name] = words.as_strided(shape, strides, start)
         return view
 
+    def _rows(self, rows: slice) -> "DecodeResult":
+        """Views of some rows, for the torch back end to fill."""
+        part = DecodeResult.__new__(DecodeResult)
+        vars(part).update({name: getattr(self, name)[rows] for name in RESULT_FIELDS})
+        part.probs = None if self.probs is None else self.probs[rows]
+        return part
+
     def __repr__(self) -> str:
         return f"DecodeResult(token_ids={self.token_ids}, finish_reasons={self.finish_reasons})"

@@ -1,0 +1,7 @@
+"""Turns an LLM's logits into tokens: exact, repeatable, and in one read of the logits."""
+
+from decoding.decoder import DynamicDecodeLayer
+from decoding.params import SamplingParams
+from decoding.result import DecodeResult, FinishReason
+
+__all__ = ["DecodeResult", "DynamicDecodeLayer", "FinishReason", "SamplingParams"]

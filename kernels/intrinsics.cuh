@@ -1,0 +1,84 @@
+// All the inline PTX. The test emulator replaces this file and no other.
+
+#define INLINE __device__ __forceinline__
+#define NOINLINE __device__ __noinline__
+#define KERNEL extern "C" __global__ __launch_bounds__(kThreads, kResidentBlocks) void
+
+extern __shared__ __align__(16) char shared_memory[];
+
+INLINE float exp2_fast(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float log2_fast(float x) {
+  asm("lg2.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The larger number, or a positive NaN if either is a NaN.
+INLINE float max_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+INLINE float min_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+INLINE float half_to_float(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+INLINE unsigned short float_to_half(float x) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+INLINE unsigned short float_to_bfloat(float x) {
+  unsigned short bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+// Tells the compiler that a pointer kept in shared memory leads to global memory.
+template <class T>
+INLINE T* global(T* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+// Loads 16 aligned bytes that will hardly be read again, so that they displace nothing else.
+INLINE uint4 load_streaming(const void* address) {
+#if LOAD_KIND == 1
+  return __ldcs(static_cast<const uint4*>(address));
+#elif LOAD_KIND == 2
+  return __ldcg(static_cast<const uint4*>(address));
+#else
+  return *static_cast<const uint4*>(address);
+#endif
+}
+
+// Counts one arrival out of `expected`, and resets the counter on the last. Whatever a block wrote
+// before it arrived is visible to the block that arrives last.
+INLINE bool arrive_last(unsigned* counter, unsigned expected) {
+  unsigned before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(expected - 1)
+               : "memory");
+  return before == expected - 1;
+}
+
+// Every kernel calls this before it touches global memory. From compute capability 9.0 on, kernels
+// are launched while their predecessor in the stream still runs, and wait here for all its writes.
+INLINE void await_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}

@@ -1,0 +1,40 @@
+// The start of every kernel that reads one row of logits per slot.
+
+// Which row a block works on, and its place among that row's blocks.
+struct Place {
+  int index, block;
+
+  INLINE explicit Place(int blocks) : index(blockIdx.x / blocks), block(blockIdx.x % blocks) {}
+};
+
+// Thread 0, after `open_slot`: gives the row its inputs, and plans its step.
+INLINE void open_inputs(const RowArgs& args, long long index, bool wants_probs) {
+  Row& row = shared().row;
+  row.logits = static_cast<const Logit*>(args.logits) + index * args.row_stride;
+  row.reference = static_cast<const Logit*>(args.reference) + index * args.row_stride;
+  row.bitmask = static_cast<const unsigned*>(args.bitmask) + index * args.bitmask_stride;
+  row.bitmask_words = args.bitmask_words;
+  plan_request(row, args.layers, wants_probs);
+}
+
+// The whole block: opens the row and scans the block's share of it, if its request is running and
+// `wanted()`. Returns the row's workspace to the last block to finish, and null to the others.
+template <class Wanted>
+INLINE Workspace* scan_slot(const RowArgs& args, Place place, bool wants_probs, Wanted wanted) {
+  Share share(args.vocab, place.block, args.blocks);
+  const Logit* logits = static_cast<const Logit*>(args.logits) + place.index * args.row_stride;
+  await_predecessor();
+  long long slot = warp() == 0 ? slot_of(args, place.index) : 0;
+  Batch batch = load_batch(logits, args.vocab, share.ids());
+  if (warp() == 0) {
+    open_slot(args, slot);
+    if (lane() == 0) open_inputs(args, place.index, wants_probs);
+  }
+  __syncthreads();
+  Workspace* workspace = static_cast<Workspace*>(args.workspace) + place.index;
+  if (shared().row.running() && wanted()) scan(share, batch, workspace);
+  // Every block counts itself, whatever it saw: with a repeated slot, blocks may see different
+  // states, and the counter must still return to 0.
+  unsigned* counter = static_cast<unsigned*>(args.counters) + place.index;
+  return scanned_last(counter, args.blocks) ? workspace : nullptr;
+}

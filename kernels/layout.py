@@ -1,0 +1,160 @@
+"""Memory layouts, declared once in Python and rendered as CUDA structs."""
+
+import struct
+from array import array
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from decoding.kernels.protocol import Request
+
+STATE_BYTES = 512
+"""The distance between the states of two slots. One warp loads a state with one instruction."""
+
+_C_TYPES = {
+    "P": "void*",
+    "q": "long long",
+    "Q": "unsigned long long",
+    "i": "int",
+    "I": "unsigned",
+    "H": "unsigned short",
+    "B": "unsigned char",
+    "f": "float",
+    "d": "double",
+}
+_CODES = {
+    torch.int64: "q",
+    torch.int32: "i",
+    torch.int16: "H",
+    torch.uint8: "B",
+    torch.bool: "B",
+    torch.float32: "f",
+    torch.float64: "d",
+}
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def _code(dtype: torch.dtype, owner: str) -> str:
+    if dtype not in _CODES:
+        raise TypeError(f"{owner} has the dtype {dtype}; use one of {list(_CODES)}")
+    return _CODES[dtype]
+
+
+class Struct:
+    """A struct that the host packs for a kernel. Fields have the codes of the `struct` module."""
+
+    def __init__(self, name: str, base: "Struct | None" = None, **fields: str) -> None:
+        self.format: str = (base.format if base else "@") + "".join(fields.values())
+        members = [
+            f"{_C_TYPES[code[-1]]} {field}{f'[{code[:-1]}]' if code[:-1] else ''};"
+            for field, code in fields.items()
+        ]
+        if padding := -struct.calcsize(self.format) % 8:
+            self.format += f"{padding}x"
+            members.append(f"char {name}_padding[{padding}];")
+        packer = struct.Struct(self.format)
+        self.name, self.size = name, packer.size
+        self.pack, self.pack_into = packer.pack, packer.pack_into
+        self.source = (
+            f"struct {name}{f' : {base.name}' if base else ''} {{ {' '.join(members)} }};\n"
+            f"static_assert(sizeof({name}) == {self.size});\n"
+        )
+
+
+class Section:
+    """One layer's part of a slot: scalars in the slot's state, and arrays in its tables."""
+
+    def __init__(
+        self,
+        name: str,
+        fields: Mapping[str, torch.dtype],
+        tables: Mapping[str, tuple[torch.dtype, int]],
+        state_start: int,
+        table_start: int,
+    ) -> None:
+        self.name = name
+        self.fields: dict[str, tuple[torch.dtype, int]] = {}  # dtype and offset
+        self.tables: dict[str, tuple[torch.dtype, int, int]] = {}  # dtype, offset and length
+        self.alignment = max((dtype.itemsize for dtype in fields.values()), default=1)
+        offset = self._start = _round_up(state_start, self.alignment)
+        for field, dtype in fields.items():
+            offset = _round_up(offset, dtype.itemsize)
+            self.fields[field] = dtype, offset
+            offset += dtype.itemsize
+        self.state_end = _round_up(offset, self.alignment)
+        codes = "".join(_code(dtype, f"{name}.{field}") for field, dtype in fields.items())
+        self._packer = struct.Struct(codes)
+        self.table_end = table_start
+        for table, (dtype, length) in tables.items():
+            _code(dtype, f"{name}.{table}")
+            self.tables[table] = dtype, self.table_end, length
+            self.table_end += _round_up(length * dtype.itemsize, 16)
+        self.size = self.state_end - state_start + self.table_end - table_start
+
+    def pack(self, values: Mapping[str, Any], request: Request) -> None:
+        """Add values to a request. Fields left out are 0; a table is filled from its start."""
+        self._packer.pack_into(request.state, self._start, *[values.get(f, 0) for f in self.fields])
+        for name in values:
+            if name in self.fields:
+                continue
+            if name not in self.tables:
+                raise ValueError(f"{self.name} has no field or table {name!r}")
+            dtype, offset, length = self.tables[name]
+            items = array(_CODES[dtype], values[name])
+            if len(items) > length:
+                raise ValueError(f"{self.name}.{name} holds {length} values, not {len(items)}")
+            items.frombytes(bytes(-len(items) * dtype.itemsize % 4))
+            if items:
+                request.tables.append((offset, items))
+
+
+class Layout:
+    """The sections of all the layers that share some slots."""
+
+    def __init__(self) -> None:
+        self.sections: dict[str, Section] = {}
+        self._state_end = self.table_bytes = 0
+
+    @property
+    def state_bytes(self) -> int:
+        return _round_up(self._state_end, 16)
+
+    def add(
+        self,
+        name: str,
+        fields: Mapping[str, torch.dtype],
+        tables: Mapping[str, tuple[torch.dtype, int]],
+    ) -> Section:
+        if name in self.sections:
+            raise ValueError(f"two layers are named {name!r}; give their classes different names")
+        section = Section(name, fields, tables, self._state_end, self.table_bytes)
+        if section.state_end > STATE_BYTES:
+            raise ValueError(
+                f"the fields of {name!r} bring a slot's state to {section.state_end} bytes, and "
+                f"{STATE_BYTES} fit; declare some of them as tables"
+            )
+        self.sections[name] = section
+        self._state_end, self.table_bytes = section.state_end, section.table_end
+        return section
+
+    def source(self) -> str:
+        """The structs `State` and `Tables`, with a member for each section that has any."""
+        state, tables = [], []
+        for name, section in self.sections.items():
+            fields = [f"{_C_TYPES[_CODES[t]]} {f};" for f, (t, _) in section.fields.items()]
+            arrays = [
+                f"alignas(16) {_C_TYPES[_CODES[t]]} {table}[{length}];"
+                for table, (t, _, length) in section.tables.items()
+            ]
+            state += [f"  struct {{ {' '.join(fields)} }} {name};\n"] * bool(fields)
+            tables += [f"  struct {{ {' '.join(arrays)} }} {name};\n"] * bool(arrays)
+        return (
+            f"struct alignas(16) State {{\n{''.join(state)}}};\n"
+            f"struct Tables {{\n{''.join(tables)}}};\n"
+            f"static_assert(sizeof(State) == {self.state_bytes});\n"
+            f"static_assert(sizeof(Tables) == {self.table_bytes});\n"
+        )

@@ -1,0 +1,145 @@
+// Reading logits. Tiles are fixed by token id, so a row's address never affects a result.
+
+constexpr int kSpanWords = kSpan * sizeof(Logit) / 4;
+constexpr int kDepth = kBatchWords / kSpanWords;  // tiles that a warp has in flight
+constexpr int kPastEnd = 1 << 28;                 // the id of a span that does not exist
+
+// A word of tokens that cannot be drawn, which stands for all ids from the vocabulary size on.
+constexpr unsigned kAbsent = kFromProbs           ? 0
+                             : kDtype == kFloat32 ? 0xff800000u
+                             : kDtype == kFloat16 ? 0xfc00fc00u
+                                                  : 0xff80ff80u;
+
+struct Packed {
+  unsigned word[kSpanWords];
+};
+
+// One lane's spans of `kDepth` tiles: their first ids, and their logits as stored.
+struct Ids {
+  int of[kDepth];
+};
+struct Batch {
+  Packed of[kDepth];
+};
+
+// Any thread: loads spans at any alignment, or cut short by the end of the vocabulary. It reads
+// whole aligned words, each of which holds at least one logit of the row.
+NOINLINE Batch load_ragged(const Logit* logits, int vocab, Ids ids) {
+  constexpr int kPerWord = 4 / sizeof(Logit);
+  int odd = reinterpret_cast<unsigned long long>(logits) % 4 / 2;
+  const unsigned* words = reinterpret_cast<const unsigned*>(global(logits) - odd);
+  unsigned loaded[kDepth][kSpanWords + 1];
+#pragma unroll
+  for (int u = 0; u < kDepth; ++u) {
+    int left = min(vocab - ids.of[u], kSpan) + odd;
+#pragma unroll
+    for (int w = 0; w <= kSpanWords; ++w)
+      loaded[u][w] = w * kPerWord < left ? words[ids.of[u] / kPerWord + w] : kAbsent;
+  }
+  Batch batch;
+#pragma unroll
+  for (int u = 0; u < kDepth; ++u) {
+    unsigned* word = batch.of[u].word;
+#pragma unroll
+    for (int w = 0; w < kSpanWords; ++w)
+      word[w] =
+          kPerWord == 1 ? loaded[u][w] : __funnelshift_r(loaded[u][w], loaded[u][w + 1], 16 * odd);
+    int left = vocab - ids.of[u];
+    if (kPerWord == 2 && left < kSpan) {
+#pragma unroll
+      for (int w = 0; w < kSpanWords; ++w) {
+        unsigned valid = left > 2 * w + 1 ? ~0u : left > 2 * w ? 0xffffu : 0;
+        word[w] = (word[w] & valid) | (kAbsent & ~valid);
+      }
+    }
+  }
+  return batch;
+}
+
+// Any thread: loads its spans.
+INLINE Batch load_batch(const Logit* logits, int vocab, const Ids& ids) {
+  bool ragged = reinterpret_cast<unsigned long long>(logits) % 16;
+  int cut_span = vocab % kSpan ? vocab / kSpan * kSpan : -1;
+#pragma unroll
+  for (int u = 0; u < kDepth; ++u) ragged |= ids.of[u] == cut_span;
+  if (ragged) return load_ragged(logits, vocab, ids);
+  Batch batch;
+#pragma unroll
+  for (int u = 0; u < kDepth; ++u) {
+#pragma unroll
+    for (int w = 0; w < kSpanWords; w += 4) {
+      uint4 v = {kAbsent, kAbsent, kAbsent, kAbsent};
+      const uint4* address = reinterpret_cast<const uint4*>(global(logits) + ids.of[u]) + w / 4;
+      if (ids.of[u] < vocab) v = kSpanWords == 4 ? load_streaming(address) : *address;
+      unsigned* word = batch.of[u].word + w;
+      word[0] = v.x, word[1] = v.y, word[2] = v.z, word[3] = v.w;
+    }
+  }
+  return batch;
+}
+
+// The value of one stored element. Probabilities are ranked as they are, but 0 becomes -inf so
+// that "out" looks the same as for logits, and a negative one becomes a NaN.
+INLINE float to_value(unsigned bits) {
+  float x = kDtype == kFloat32   ? __uint_as_float(bits)
+            : kDtype == kFloat16 ? half_to_float(bits)
+                                 : __uint_as_float(bits << 16);
+  if (kFromProbs) return x > 0 ? x : x == 0 ? -INF : __int_as_float(kIntMax);
+  return x;
+}
+
+INLINE Span unpack(const Packed& packed) {
+  Span span;
+#pragma unroll
+  for (int j = 0; j < kSpan; ++j)
+    span.z[j] = to_value(kSpanWords == kSpan ? packed.word[j % kSpanWords]
+                                             : packed.word[j / 2] >> j % 2 * 16);
+  return span;
+}
+
+INLINE float load_value(const Logit* logits, int id) {
+  Logit x = global(logits)[id];
+  return to_value(kDtype == kFloat32 ? __float_as_uint(x) : unsigned(x));
+}
+
+INLINE Logit to_logit(float x) {
+  if constexpr (kDtype == kFloat32) return x;
+  return kDtype == kFloat16 ? float_to_half(x) : float_to_bfloat(x);
+}
+
+// A token's level is its logit, or the base-2 logarithm of its probability.
+INLINE float level(float z) { return kFromProbs ? log2_fast(fmaxf(z, 0)) : z; }
+constexpr float kUnitScale = kFromProbs ? 1 : kLog2E;  // `Plan::scale` at temperature 1
+
+// Turns values into unnormalised probabilities. The best token has weight 1, so nothing overflows
+// at any temperature.
+struct Weigher {
+  float top, top_level, scale;
+
+  INLINE Weigher(float top, float scale)
+      : top(top), top_level(fmaxf(level(top), -kFloatMax)), scale(scale) {}
+  INLINE float exponent(float z) const { return (level(z) - top_level) * scale; }
+  INLINE float operator()(float z) const { return exp2_fast(exponent(z)); }
+  // The inverse: the value that has this weight.
+  INLINE float value_at(float weight) const {
+    if (!kFromProbs) return top + log2f(weight) / scale;
+    return top * (scale == 1 ? weight : exp2f(log2f(weight) / scale));
+  }
+};
+
+// The span's maximum, or a NaN if it holds one.
+INLINE float span_max(const Span& s) {
+  return max_nan(max_nan(max_nan(s.z[0], s.z[1]), max_nan(s.z[2], s.z[3])),
+                 max_nan(max_nan(s.z[4], s.z[5]), max_nan(s.z[6], s.z[7])));
+}
+
+INLINE float span_sum(const Span& s) {
+  return ((s.z[0] + s.z[1]) + (s.z[2] + s.z[3])) + ((s.z[4] + s.z[5]) + (s.z[6] + s.z[7]));
+}
+
+INLINE Span weigh(const Span& values, const Weigher& weigher) {
+  Span weights;
+#pragma unroll
+  for (int j = 0; j < kSpan; ++j) weights.z[j] = weigher(values.z[j]);
+  return weights;
+}

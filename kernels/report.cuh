@@ -1,0 +1,79 @@
+// Log-probs and probabilities. The whole block calls every function here.
+
+// Where a row's best tokens go.
+struct TopOutput {
+  long long* ids;
+  float* log_probs;
+  int width;
+
+  INLINE void put(int place, int id, float log_prob) const {
+    global(ids)[place] = log_prob > -INF ? id : -1;
+    global(log_probs)[place] = log_prob;
+  }
+  INLINE void clear_from(int place) const {
+    for (int i = place + threadIdx.x; i < width; i += kThreads) put(i, -1, -INF);
+  }
+};
+
+// Reports a distribution that has all its mass on `only`, and returns the log-prob of `id`.
+INLINE float score_certain(int only, int id, int wanted, const TopOutput& top) {
+  if (wanted && threadIdx.x == 0) top.put(0, only, 0);
+  top.clear_from(wanted ? 1 : 0);
+  return id == only ? 0 : -INF;
+}
+
+// Reports the best `wanted` tokens of the kept set, and returns the log-prob of `token` in it.
+NOINLINE float score_view(Token token, int wanted, TopOutput top) {
+  Shared& sh = shared();
+  if (sh.view.top == INF) return score_certain(best_token().id, token.id, wanted, top);
+  float log_mass = logf(kept_mass());
+  Weigher weigher = view_weigher();
+  auto log_prob = [&](Token t) {
+    bool clipped = t.id == sh.kept.clipped_id;
+    return (clipped ? log2f(sh.kept.clipped_weight) : weigher.exponent(t.value)) * kLn2 - log_mass;
+  };
+  int n = 0;
+  if (wanted && sh.view.narrowed) {
+    // `measure` leaves the old maximum in a tile that has lost all its tokens.
+    for (int t = threadIdx.x; t < sh.row.tiles; t += kThreads)
+      if (sh.tiles[t].mass == 0) sh.tiles[t].top = -INF;
+  }
+  if (wanted) n = list_best(wanted);
+  for (int i = threadIdx.x; i < n; i += kThreads)
+    top.put(i, sh.list.token[i].id, log_prob(sh.list.token[i]));
+  top.clear_from(n);
+  return log_prob(token);
+}
+
+// Reports the log-probs that the plan asks for, and returns the chosen token's. Ends the view that
+// `choose` left.
+INLINE float score_choice(Choice choice, const Workspace* workspace, const TopOutput& top) {
+  const Row& row = shared().row;
+  const Plan& plan = row.plan;
+  Token token = choice.token;
+  if (plan.scores_reference) {
+    token.value = load_value(row.reference, token.id);
+    open_view(row.reference, 0, kUnitScale, kMass, workspace->reference);
+  } else if (plan.logprobs_mode == kProcessed) {
+    open_view(row.logits, row.active & kEditingLayers, plan.scale, kMass, workspace->sampled);
+  } else if (choice.certain) {
+    return score_certain(token.id, token.id, plan.logprobs, top);
+  }
+  return score_view(token, plan.logprobs, top);
+}
+
+// Writes the distribution that `choice` was drawn from; all zeros if there is no choice.
+NOINLINE void write_probs(Choice choice, int vocab, float* probs) {
+  probs = global(probs);
+  int only = choice.certain ? choice.token.id : -1;
+  for (int id = threadIdx.x; id < vocab; id += kThreads) probs[id] = id == only;
+  if (choice.certain || choice.token.id < 0) return;
+  float unit = 1 / kept_mass();
+  Weigher weigher = view_weigher();
+  visit_listed(0, list_tiles(-INF), [&](const Span& span, int id) {
+    Span weights = kept_weights(span, id, weigher);
+#pragma unroll
+    for (int j = 0; j < kSpan; ++j)
+      if (weights.z[j] > 0) probs[id + j] = weights.z[j] * unit;
+  });
+}

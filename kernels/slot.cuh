@@ -1,0 +1,83 @@
+// A row's slot: reading its state, adding a token, and writing it back.
+
+static_assert(sizeof(State) % 16 == 0 && sizeof(State) <= kStateBytes && kStateBytes <= 32 * 16);
+
+INLINE long long slot_of(const SlotArgs& args, int index) {
+  const char* address = static_cast<const char*>(args.slots) + index * args.slot_stride;
+  return args.wide_slots ? *reinterpret_cast<const long long*>(address)
+                         : *reinterpret_cast<const int*>(address);
+}
+
+// Warp 0: points the block's row at a slot, and copies the state in. A slot that does not exist
+// reads as the spare one after the last, which is always free.
+INLINE void open_slot(const SlotArgs& args, long long slot) {
+  Row& row = shared().row;
+  bool skipped = slot == -1;
+  if (slot < 0 || slot > args.max_batch_size) slot = args.max_batch_size;
+  uint4* stored = reinterpret_cast<uint4*>(static_cast<char*>(args.states) + slot * kStateBytes);
+  uint4 part = {};
+  if (lane() < sizeof(State) / 16) part = stored[lane()];
+  if (lane() == 0) {
+    row.stored = reinterpret_cast<State*>(stored);
+    row.slot_tables = static_cast<Tables*>(args.tables) + slot;
+    row.slot_tokens = static_cast<int*>(args.tokens) + slot * args.max_seq_len;
+    row.vocab = args.vocab;
+    row.tiles = (args.vocab + kTile - 1) / kTile;
+    row.max_seq_len = args.max_seq_len;
+    row.skipped = skipped;
+  }
+  if (lane() < sizeof(State) / 16) reinterpret_cast<uint4*>(&row.state)[lane()] = part;
+  __syncwarp();
+}
+
+// Warp 0: writes the state back.
+INLINE void store_state() {
+  const Row& row = shared().row;
+  __syncwarp();
+  if (lane() < sizeof(State) / 16)
+    reinterpret_cast<uint4*>(global(row.stored))[lane()] =
+        reinterpret_cast<const uint4*>(&row.state)[lane()];
+}
+
+// Any thread: where the sum of log-probs before the output's token n is kept, for `rewind`.
+INLINE float& sum_before(const Row& row, int n) {
+  return row.tables().core.sums[n % kRewindWindow];
+}
+
+// One thread: the sequence, whose tokens are in place, now ends at `length`.
+INLINE void set_length(Row& row, int length, int last_token) {
+  auto& core = row.state.core;
+  core.length = length;
+  core.last_token = last_token;
+  int n = row.generated();
+  core.sums_from = max(min(core.sums_from, n), n - kRewindWindow);
+}
+
+// The whole block: adds a token to a running request, and stores the state. Only warp 0 may read
+// the finish reason afterwards.
+INLINE void advance(int token, float log_prob) {
+  Row& row = shared().row;
+  int from = row.length();
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    auto& core = row.state.core;
+    row.tokens()[from] = token;
+    if (core.logprobs >= 0) sum_before(row, row.generated()) = core.cum_log_prob;
+    core.cum_log_prob += log_prob;
+    set_length(row, from + 1, token);
+  }
+  __syncthreads();
+  observe_layers(row, from, from + 1);
+  if (warp() == 0) {
+    int reason = finish_reason(row, from + 1);
+    if (lane() == 0) row.state.core.finish = reason;
+    store_state();
+  }
+}
+
+// The whole block: ends a running request with an error, and stores the state.
+INLINE void fail() {
+  __syncthreads();
+  if (threadIdx.x == 0) shared().row.state.core.finish = kError;
+  if (warp() == 0) store_state();
+}

@@ -1,0 +1,90 @@
+"""The memory of the slots. Both back ends use the same layout."""
+
+import torch
+from torch import Tensor
+
+from decoding.capacity import Capacity
+from decoding.kernels.layout import STATE_BYTES, Layout, Section
+from decoding.kernels.protocol import REWIND_WINDOW
+
+CORE_FIELDS = {
+    "seed": torch.int64,
+    "live": torch.int32,  # 0 in a free slot
+    "uses": torch.int32,  # a bit for each layer that the request uses
+    "finish": torch.int32,
+    "prompt_length": torch.int32,
+    "length": torch.int32,  # prompt and output
+    "last_token": torch.int32,
+    "logprobs": torch.int32,  # -1 is off
+    "logprobs_mode": torch.int32,
+    "cum_log_prob": torch.float32,
+    "sums_from": torch.int32,  # the first output position whose entry in `sums` is valid
+}
+CORE_TABLES = {"sums": (torch.float32, REWIND_WINDOW)}  # a ring: the sum before each token
+
+
+class Views:
+    """One layer's fields `[slots]` and tables `[slots, length]`, as attributes."""
+
+    def __init__(self, storage: "Storage", section: Section) -> None:
+        self._storage, self._section = storage, section
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        with torch.inference_mode(False):
+            if name in self._section.fields:
+                dtype, offset = self._section.fields[name]
+                view = self._storage.states.view(dtype)[:, offset // dtype.itemsize]
+            elif name in self._section.tables:
+                dtype, offset, length = self._section.tables[name]
+                view = self._storage.tables.view(dtype).narrow(1, offset // dtype.itemsize, length)
+            else:
+                raise AttributeError(f"{self._section.name} has no field or table {name!r}")
+        self.__dict__[name] = view
+        return view
+
+
+class Storage:
+    """The state, tables and tokens of every slot.
+
+    One spare state follows the last slot, and is always free: rows without a valid slot read it.
+    With `spare_tables`, it has tables and tokens too, which torch code may write to no effect.
+    """
+
+    def __init__(
+        self, capacity: Capacity, layout: Layout, device: torch.device, spare_tables: bool
+    ) -> None:
+        self.capacity, self.layout, self.device = capacity, layout, device
+        self.spare = capacity.max_batch_size
+        slots = self.spare + spare_tables
+        with torch.inference_mode(False):
+            self.states = torch.zeros(self.spare + 1, STATE_BYTES, dtype=torch.uint8, device=device)
+            self.tables = torch.zeros(slots, layout.table_bytes, dtype=torch.uint8, device=device)
+            self.tokens = torch.zeros(slots, capacity.max_seq_len, dtype=torch.int32, device=device)
+        self.core = Views(self, layout.sections["core"])
+
+    @property
+    def nbytes(self) -> int:
+        return self.states.nbytes + self.tables.nbytes + self.tokens.nbytes
+
+    def index(self, slots: Tensor) -> Tensor:
+        """The slots as int64, with the spare one for each that does not exist."""
+        return slots.long().clamp(-1, self.spare) % (self.spare + 1)
+
+    def running(self, slots: Tensor) -> Tensor:
+        """Which of these slots hold an unfinished request."""
+        return self.core.live[slots] > self.core.finish[slots]
+
+    def using(self, slots: Tensor, layers: int) -> Tensor:
+        """Which of these slots hold a request that uses one of the layers with these bits."""
+        return self.core.uses[slots] & layers != 0
+
+    def generated(self, slots: Tensor) -> Tensor:
+        """The lengths of these slots' outputs."""
+        return self.core.length[slots] - self.core.prompt_length[slots]
+
+    def tokens_at(self, slots: Tensor, positions: Tensor) -> Tensor:
+        """int64 `[n, m]`: the tokens at `positions` `[n, m]`, and -1 where those are negative."""
+        inside = positions.clamp(0, self.capacity.max_seq_len - 1).long()
+        return torch.where(positions >= 0, self.tokens[slots[:, None], inside], -1).long()

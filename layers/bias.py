@@ -1,0 +1,73 @@
+"""Biases that are added to the logits."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from decoding.kernels.program import TILE
+from decoding.kernels.protocol import Stage
+from decoding.layers.base import BaseSamplingLayer, Tables, Values
+from decoding.params import SamplingParams
+
+
+def _add_bias(z: Tensor, bias: Tensor) -> Tensor:
+    """A bias of -inf is a mask: it removes even a logit of +inf."""
+    return torch.where(bias == -math.inf, z.clamp(max=-math.inf), z + bias)
+
+
+class LogitBiasLayer(BaseSamplingLayer):
+    """Adds `logit_bias`."""
+
+    stage = Stage.PENALTY
+    fields = {"count": torch.int32}
+    _source = "bias.cuh"
+
+    def tables(self) -> Tables:
+        entries = self.capacity.max_bias_entries
+        return {
+            "ids": (torch.int32, entries),
+            "values": (torch.float32, entries),
+            "first": (torch.int32, self.capacity.table_width // TILE + 1),
+        }
+
+    def pack(self, params: SamplingParams) -> Values:
+        if params.embedding_bias is not None and not self.capacity.dense_bias:
+            raise ValueError("embedding_bias needs the constructor argument dense_bias=True")
+        if not (bias := params.logit_bias):
+            return None
+        self.capacity.require("max_bias_entries", len(bias), "this logit_bias")
+        ids = sorted(bias)
+        self.capacity.require_id(ids[-1], "logit_bias")
+        return {"count": len(ids), "ids": ids, "values": [bias[token] for token in ids]}
+
+    def edit(self, logits: Tensor, slots: Tensor) -> None:
+        counts = self.state.count[slots, None]
+        used = torch.arange(int(counts.max()), device=self.device) < counts
+        rows, places = used.nonzero(as_tuple=True)
+        ids, values = self.state.ids[slots[rows], places], self.state.values[slots[rows], places]
+        logits[rows, ids] = _add_bias(logits[rows, ids], values)
+
+
+class DenseBiasLayer(BaseSamplingLayer):
+    """Adds `embedding_bias`. It is present only with `dense_bias=True`."""
+
+    stage = Stage.PENALTY
+    _source = "dense_bias.cuh"
+
+    def tables(self) -> Tables:
+        return {"values": (torch.float32, self.capacity.table_width)}
+
+    def pack(self, params: SamplingParams) -> Values:
+        if (bias := params.embedding_bias) is None:
+            return None
+        vocab, padded = self.capacity.vocab_size, self.capacity.vocab_size_padded
+        if len(bias) not in (vocab, padded):
+            raise ValueError(
+                f"embedding_bias has {len(bias)} values, but needs vocab_size={vocab} or "
+                f"vocab_size_padded={padded}"
+            )
+        return {"values": bias[:vocab]}
+
+    def edit(self, logits: Tensor, slots: Tensor) -> None:
+        logits.copy_(_add_bias(logits, self.state.values[slots, : logits.shape[1]]))

@@ -1,0 +1,32 @@
+"""The minimum length of an output."""
+
+import torch
+from torch import Tensor
+
+from decoding.kernels.protocol import Stage
+from decoding.kernels.torch_backend import ban_
+from decoding.layers.base import BaseSamplingLayer, Tables, Values
+from decoding.layers.stop_criteria import pack_end_ids
+from decoding.params import SamplingParams
+
+
+class MinTokensLayer(BaseSamplingLayer):
+    """Masks the `end_ids` until `min_tokens` tokens have been generated."""
+
+    stage = Stage.MASK
+    fields = {"min_tokens": torch.int32, "count": torch.int32}
+    _source = "min_tokens.cuh"
+
+    def tables(self) -> Tables:
+        return {"end_ids": (torch.int32, self.capacity.max_end_ids)}
+
+    def pack(self, params: SamplingParams) -> Values:
+        if not (params.min_tokens and params.end_ids):
+            return None
+        return {"min_tokens": params.min_tokens, **pack_end_ids(params, self.capacity)}
+
+    def edit(self, logits: Tensor, slots: Tensor) -> None:
+        short = self._slots.storage.generated(slots) < self.state.min_tokens[slots]
+        places = torch.arange(self.capacity.max_end_ids, device=self.device)
+        rows, places = (places < (self.state.count[slots] * short)[:, None]).nonzero(as_tuple=True)
+        ban_(logits, rows, self.state.end_ids[slots[rows], places])

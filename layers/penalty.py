@@ -1,0 +1,101 @@
+"""The repetition, presence and frequency penalties."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from decoding.kernels.program import TILE
+from decoding.kernels.protocol import Stage, TokenChange
+from decoding.layers.base import BaseSamplingLayer, LayerFactory, Tables, Values
+from decoding.layers.bias import DenseBiasLayer, LogitBiasLayer
+from decoding.layers.min_tokens import MinTokensLayer
+from decoding.layers.temperature import TemperatureLayer
+from decoding.params import SamplingParams
+
+# A token's 16-bit entry: see penalty.cuh.
+_IN_PROMPT, _MOST_COUNTED = -0x8000, 0x7FFF
+_LEAST_FLOAT32 = 2.0**-149
+
+
+def repeat_penalty(z: Tensor, penalty: Tensor) -> Tensor:
+    return torch.where(z < 0, z * penalty, z / penalty)
+
+
+class PenaltyLayer(BaseSamplingLayer):
+    """The three penalties. Alone, it also applies the biases, `min_tokens` and the temperature.
+
+    Alone, it learns of generated tokens through `append`.
+    """
+
+    stage = Stage.PENALTY
+    fields = {
+        "repetition": torch.float32,
+        "presence": torch.float32,
+        "frequency": torch.float32,
+        "counts_prompt": torch.int32,
+    }
+    _source = "penalty.cuh"
+
+    def _lineup(self) -> Sequence[LayerFactory]:
+        dense = [DenseBiasLayer] * self.capacity.dense_bias
+        return LogitBiasLayer, *dense, type(self), MinTokensLayer, TemperatureLayer
+
+    def tables(self) -> Tables:
+        width, full = self.capacity.table_width, self.capacity.max_seq_len // _MOST_COUNTED
+        excess = 4 << (full // 4).bit_length()  # few distinct sizes, so few compiles
+        return {
+            "entries": (torch.int16, width),
+            "zeros": (torch.int16, 8),
+            "marks": (torch.int32, width // TILE),
+            "excess_owner": (torch.int32, excess),
+            "excess": (torch.int32, excess),
+        }
+
+    def pack(self, params: SamplingParams) -> Values:
+        if params.repetition_penalty == 1 and not (
+            params.presence_penalty or params.frequency_penalty
+        ):
+            return None
+        return {
+            "repetition": max(params.repetition_penalty, _LEAST_FLOAT32),
+            "presence": params.presence_penalty,
+            "frequency": params.frequency_penalty,
+            "counts_prompt": params.penalize_prompt,
+        }
+
+    def _recount_full(self, counts: Tensor, full: Tensor, slots: Tensor, ids: Tensor) -> None:
+        """Replace the counts of entries that are `full` with those of the history."""
+        storage = self._slots.storage
+        for place in full.nonzero()[:, 0].tolist():
+            slot = slots[place]
+            start = 0 if self.state.counts_prompt[slot] else storage.core.prompt_length[slot]
+            history = storage.tokens[slot, start : storage.core.length[slot]]
+            counts[place] = (history == ids[place]).sum()
+
+    def edit(self, logits: Tensor, slots: Tensor) -> None:
+        state = self.state
+        rows, ids = state.entries[slots].nonzero(as_tuple=True)
+        slots = slots[rows]
+        counts = (state.entries[slots, ids] & _MOST_COUNTED).long()
+        self._recount_full(counts, counts == _MOST_COUNTED, slots, ids)
+        z = repeat_penalty(logits[rows, ids], state.repetition[slots])
+        fined = z - state.presence[slots] - state.frequency[slots] * counts
+        logits[rows, ids] = torch.where((counts > 0) & z.isfinite(), fined, z)
+
+    def reset(self, slots: Tensor) -> None:
+        self.state.entries[slots] = 0
+
+    def observe(self, change: TokenChange) -> None:
+        width, table = self.capacity.table_width, self.state.entries
+        keys = (change.slots[:, None] * width + change.tokens)[change.tokens >= 0]
+        keys, added = keys.unique(return_counts=True)
+        slots, ids = keys // width, keys % width
+        entries = table[slots, ids].long()
+        if change.prompt:
+            counted = self.state.counts_prompt[slots] > 0
+            entries, added = torch.where(counted, 0, _IN_PROMPT), added * counted
+        counts = (entries & _MOST_COUNTED) + (-added if change.taken_back else added)
+        if change.taken_back:
+            self._recount_full(counts, entries & _MOST_COUNTED == _MOST_COUNTED, slots, ids)
+        table[slots, ids] = (entries & _IN_PROMPT | counts.clamp(max=_MOST_COUNTED)).short()

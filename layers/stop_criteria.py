@@ -1,0 +1,56 @@
+"""End ids and length limits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from decoding.capacity import Capacity
+from decoding.kernels.protocol import Stage
+from decoding.layers._inputs import BatchSlots
+from decoding.layers.base import BaseSamplingLayer, Tables, Values
+from decoding.params import INT32_MAX, SamplingParams
+from decoding.result import FinishReason
+
+
+def pack_end_ids(params: SamplingParams, capacity: Capacity) -> dict[str, Any]:
+    """The field `count` and the table `end_ids`."""
+    ids = set(params.end_ids)
+    capacity.require("max_end_ids", len(ids), "this list of end_ids")
+    capacity.require_id(max(ids, default=0), "end_ids")
+    return {"count": len(ids), "end_ids": ids}
+
+
+class StopCriteriaLayer(BaseSamplingLayer):
+    """Finishes a request at one of its `end_ids`, or after `max_tokens`.
+
+    It judges each token as that is added: by a draw, or, when it stands alone, by `append`.
+    """
+
+    stage = Stage.FINISH
+    fields = {"count": torch.int32, "max_tokens": torch.int32}
+    _source = "stop_criteria.cuh"
+
+    def tables(self) -> Tables:
+        return {"end_ids": (torch.int32, self.capacity.max_end_ids)}
+
+    def pack(self, params: SamplingParams) -> Values:
+        if not (params.end_ids or params.max_tokens):
+            return None
+        return {"max_tokens": params.max_tokens or INT32_MAX, **pack_end_ids(params, self.capacity)}
+
+    def forward(self, logits: Tensor | None, batch_slots: BatchSlots) -> Tensor:
+        """Return the int32 finish reasons of these slots. `logits` is not read."""
+        slots, storage = self._slots.device_slots(batch_slots), self._slots.storage
+        index = storage.index(slots)
+        absent = (slots != -1).int() * FinishReason.ERROR
+        return torch.where(storage.core.live[index] > 0, storage.core.finish[index], absent)
+
+    def _finish(self, slots: Tensor, lengths: Tensor) -> Tensor:
+        storage, state = self._slots.storage, self.state
+        tokens, counts = storage.tokens_at(slots, lengths - 1), state.count[slots, None]
+        ends = torch.zeros_like(tokens, dtype=torch.bool)
+        for place in range(int(counts.max())):
+            ends |= (tokens == state.end_ids[slots, place, None]) & (place < counts)
+        full = lengths - storage.core.prompt_length[slots, None] >= state.max_tokens[slots, None]
+        return torch.where(ends, FinishReason.END_ID, full * FinishReason.LENGTH)

@@ -1,0 +1,81 @@
+"""Runs the CUDA kernels on CPU tensors: g++ builds their unchanged sources against cuda.h."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from decoding.kernels import program as programs
+from decoding.kernels import runtime
+from decoding.kernels.compiler import CompileError, cache_folder
+
+FLAGS = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fwrapv"]
+FLAGS += [
+    "-ffp-contract=off",
+    "-U_FORTIFY_SOURCE",
+    "-fcf-protection=none",
+    "-fvisibility-inlines-hidden",
+    "-fno-gnu-unique",
+    "-Wl,-Bsymbolic",
+]
+FAULTS = {1: "threads waited for each other in vain", 2: "shared memory was overrun"}
+
+
+@functools.cache
+def build(source):
+    kernels = re.findall(r"^KERNEL (\w+)\(const (\w+) \w+\)", source, re.MULTILINE)
+    text = Path(__file__).with_name("cuda.h").read_text() + source
+    text += "".join(f"EMULATE({name}, {arguments})\n" for name, arguments in kernels)
+    key = hashlib.sha256(f"{FLAGS}{text}".encode()).hexdigest()
+    path = cache_folder() / "emulator" / f"{key}.so"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            command = ["g++", *FLAGS, "-x", "c++", "-", "-o", draft]
+            done = subprocess.run(command, input=text, capture_output=True, text=True)
+            if done.returncode:
+                raise CompileError(done.stderr)
+            draft.replace(path)
+    return ctypes.PyDLL(str(path))  # keeps the GIL: the fibers are not for two threads
+
+
+class Emulator:
+    """Implements `decoding.kernels.runtime.Runtime`."""
+
+    multiprocessors = 2
+
+    def launcher(self, program, kernel, arguments):
+        function = getattr(build(program.source), f"emulate_{kernel}")
+
+        def launch(blocks, *values):
+            assert 0 < blocks < 2**31
+            fault = function(
+                arguments.pack(*values), blocks, programs.THREADS, program.shared_bytes
+            )
+            assert not fault, f"in the kernel {kernel}, {FAULTS[fault]}"
+
+        return launch
+
+    def staging(self, size):
+        return torch.empty(size, dtype=torch.uint8)
+
+    def capturing(self):
+        return False
+
+
+EMULATOR = Emulator()
+
+
+@contextlib.contextmanager
+def emulated():
+    """Layers built on the CPU in this context run the kernels, for as long as they live."""
+    with mock.patch.object(runtime, "runtime_for", lambda device: EMULATOR):
+        yield

@@ -1,0 +1,249 @@
+// Just enough of CUDA to run the kernels' unchanged sources on a CPU. It stands in for
+// kernels/intrinsics.cuh too.
+//
+// Blocks run one after another, and a block's threads are fibers. A fiber runs until it has to wait
+// for others, and whole warps run as far ahead as barriers allow, so a missing barrier shows as a
+// wrong result. Successive launches schedule blocks, warps and lanes in opposite orders. Shared
+// memory starts out as garbage, and threads that wait for each other in vain end the launch.
+#include <math.h>
+#include <setjmp.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define INLINE inline
+#define NOINLINE
+#define KERNEL extern "C" void
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+static struct {
+  unsigned x;
+} threadIdx, blockIdx, gridDim;
+alignas(16) static char shared_memory[1 << 17];
+
+namespace emulator {
+
+constexpr int kMostThreads = 1024, kStackBytes = 1 << 16;
+enum Wait { kReady, kAtWarp, kAtBlock, kDone };
+
+static jmp_buf scheduler, fibers[kMostThreads];
+static Wait waits[kMostThreads];
+static uint64_t posted[2][kMostThreads];
+static int turn[kMostThreads], started;
+static void (*entry)();
+static bool backwards;
+
+inline void wait(Wait reason) {
+  waits[threadIdx.x] = reason;
+  if (!_setjmp(fibers[threadIdx.x])) _longjmp(scheduler, 1);
+}
+
+static void fiber_main() {
+  while (true) {
+    wait(kDone);
+    entry();
+  }
+}
+
+__attribute__((noinline)) static void resume(int thread) {
+  threadIdx.x = thread;
+  if (!_setjmp(scheduler)) _longjmp(fibers[thread], 1);
+}
+
+__attribute__((noinline)) static void start(int thread) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {malloc(kStackBytes), 0, kStackBytes};
+  makecontext(&context, fiber_main, 0);
+  threadIdx.x = thread;
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+inline int ordered(int i, int n) { return backwards ? n - 1 - i : i; }
+
+// Runs a warp up to its next block barrier or its end. False if its lanes part ways.
+static bool run_warp(int first) {
+  while (true) {
+    for (int i = 0; i < 32; ++i) resume(first + ordered(i, 32));
+    for (int i = 1; i < 32; ++i)
+      if (waits[first + i] != waits[first]) return false;
+    if (waits[first] != kAtWarp) return true;
+  }
+}
+
+static bool run_block(int threads) {
+  memset(turn, 0, sizeof(turn));
+  while (true) {
+    for (int w = 0; w < threads / 32; ++w)
+      if (!run_warp(32 * ordered(w, threads / 32))) return false;
+    for (int t = 32; t < threads; t += 32)
+      if (waits[t] != waits[0]) return false;
+    if (waits[0] == kDone) return true;
+  }
+}
+
+// Returns 0, or 1 if threads hung, or 2 if they wrote past their shared memory.
+static int launch(void (*kernel)(), int blocks, int threads, int shared_bytes) {
+  for (; started < threads; ++started) start(started);
+  entry = kernel;
+  backwards = !backwards;
+  gridDim.x = blocks;
+  for (int b = 0; b < blocks; ++b) {
+    blockIdx.x = ordered(b, blocks);
+    memset(shared_memory, 0x5a, shared_bytes + 1024);
+    if (!run_block(threads)) return started = 0, 1;
+    for (int i = 0; i < 1024; ++i)
+      if (shared_memory[shared_bytes + i] != 0x5a) return 2;
+  }
+  return 0;
+}
+
+template <class To, class From>
+inline To bits_as(From x) {
+  To result = {};
+  memcpy(&result, &x, sizeof(From) < sizeof(To) ? sizeof(From) : sizeof(To));
+  return result;
+}
+
+// Every lane posts a value, and gets the values of its whole warp.
+template <class T>
+inline const uint64_t* exchange(T x) {
+  uint64_t* board = posted[turn[threadIdx.x] ^= 1];
+  board[threadIdx.x] = bits_as<uint64_t>(x);
+  wait(kAtWarp);
+  return board + threadIdx.x / 32 * 32;
+}
+
+template <class T, class Join>
+inline T reduce(T x, Join join) {
+  const uint64_t* values = exchange(x);
+  T result = bits_as<T>(values[0]);
+  for (int i = 1; i < 32; ++i) result = join(result, bits_as<T>(values[i]));
+  return result;
+}
+
+template <class T, class Change>
+inline T update(T* address, Change change) {
+  T old = *address;
+  *address = change(old);
+  return old;
+}
+
+}  // namespace emulator
+
+#define EMULATE(name, Arguments)                                                              \
+  extern "C" int emulate_##name(void* arguments, int blocks, int threads, int shared_bytes) { \
+    static Arguments copy;                                                                    \
+    memcpy(&copy, arguments, sizeof(copy));                                                   \
+    return emulator::launch([] { name(copy); }, blocks, threads, shared_bytes);               \
+  }
+
+template <class T>
+inline T min(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+inline T max(T a, T b) {
+  return a < b ? b : a;
+}
+
+inline void __syncthreads() { emulator::wait(emulator::kAtBlock); }
+inline void __syncwarp() { emulator::wait(emulator::kAtWarp); }
+inline void __threadfence() {}
+
+template <class T>
+inline T __shfl_sync(unsigned, T x, int lane) {
+  return emulator::bits_as<T>(emulator::exchange(x)[lane % 32]);
+}
+template <class T>
+inline T __shfl_xor_sync(unsigned mask, T x, int distance) {
+  return __shfl_sync(mask, x, threadIdx.x ^ distance);
+}
+template <class T>
+inline T __shfl_up_sync(unsigned mask, T x, unsigned distance) {
+  return __shfl_sync(mask, x, threadIdx.x - (threadIdx.x % 32 >= distance ? distance : 0));
+}
+template <class T>
+inline T __reduce_max_sync(unsigned, T x) {
+  return emulator::reduce(x, max<T>);
+}
+template <class T>
+inline T __reduce_min_sync(unsigned, T x) {
+  return emulator::reduce(x, min<T>);
+}
+template <class T>
+inline T __reduce_add_sync(unsigned, T x) {
+  return emulator::reduce(x, [](T a, T b) { return a + b; });
+}
+inline unsigned __reduce_or_sync(unsigned, unsigned x) {
+  return emulator::reduce(x, [](unsigned a, unsigned b) { return a | b; });
+}
+inline unsigned __ballot_sync(unsigned mask, bool x) {
+  return __reduce_or_sync(mask, unsigned(x) << threadIdx.x % 32);
+}
+inline bool __any_sync(unsigned mask, bool x) { return __ballot_sync(mask, x); }
+inline bool __all_sync(unsigned mask, bool x) { return !__ballot_sync(mask, !x); }
+
+#define ATOMIC(name, result)                                         \
+  template <class T, class U>                                        \
+  inline T name(T* address, U operand) {                             \
+    T x = operand;                                                   \
+    return emulator::update(address, [&](T old) { return result; }); \
+  }
+ATOMIC(atomicAdd, old + x)
+ATOMIC(atomicOr, old | x)
+ATOMIC(atomicAnd, old& x)
+ATOMIC(atomicMax, max(old, x))
+ATOMIC(atomicMin, min(old, x))
+ATOMIC(atomicExch, x)
+template <class T>
+inline T atomicCAS(T* address, T expected, T x) {
+  return emulator::update(address, [&](T old) { return old == expected ? x : old; });
+}
+
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
+inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return (uint64_t(high) << 32 | low) >> shift % 32;
+}
+inline float __int_as_float(int x) { return emulator::bits_as<float>(x); }
+inline float __uint_as_float(unsigned x) { return emulator::bits_as<float>(x); }
+inline int __float_as_int(float x) { return emulator::bits_as<int>(x); }
+inline unsigned __float_as_uint(float x) { return emulator::bits_as<unsigned>(x); }
+inline unsigned long long __float2ull_rn(float x) { return x > 0 ? llrintf(x) : 0; }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fsub_rn(float a, float b) { return a - b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fdiv_rn(float a, float b) { return a / b; }
+inline float __fdividef(float a, float b) { return a / b; }
+
+// kernels/intrinsics.cuh
+inline float exp2_fast(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float log2_fast(float x) { return log2f(x); }
+inline float max_nan(float a, float b) { return a != a || b != b ? NAN : fmaxf(a, b); }
+inline float min_nan(float a, float b) { return a != a || b != b ? NAN : fminf(a, b); }
+inline float half_to_float(unsigned short bits) { return emulator::bits_as<_Float16>(bits); }
+inline unsigned short float_to_half(float x) {
+  return emulator::bits_as<unsigned short>(_Float16(x));
+}
+inline unsigned short float_to_bfloat(float x) {
+  unsigned bits = __float_as_uint(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+template <class T>
+inline T* global(T* pointer) {
+  return pointer;
+}
+inline uint4 load_streaming(const void* address) {
+  if (reinterpret_cast<uintptr_t>(address) % 16) abort();
+  return *static_cast<const uint4*>(address);
+}
+inline bool arrive_last(unsigned* counter, unsigned expected) {
+  *counter = *counter >= expected - 1 ? 0 : *counter + 1;
+  return *counter == 0;
+}
+inline void await_predecessor() {}
