@@ -1,6 +1,7 @@
 """Choosing and loading a model by flag, for the examples that need one."""
 
 import argparse
+import inspect
 from typing import Any
 
 import torch
@@ -38,6 +39,11 @@ def load_model(name: str, device: str, dtype: str | None = None) -> tuple[Any, A
     except (OSError, ValueError) as error:
         raise SystemExit(f"Cannot load the model {name!r}: {error}") from None
     return model.to(device).eval(), tokenizer
+
+
+def cache_keyword(model: Any) -> str:
+    """The name of the model's KV cache argument, which depends on the version of transformers."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def encode(tokenizer: Any, prompt: str) -> list[int]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from common import add_model_flags, encode, end_ids, load_model
+from common import add_model_flags, cache_keyword, encode, end_ids, load_model
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache
@@ -59,7 +59,7 @@ class RunningBatch:
     """The model with the KV cache of the running requests: one row each, padded on the left."""
 
     def __init__(self, model: Any) -> None:
-        self.model = model
+        self.model, self.cache_keyword = model, cache_keyword(model)
         self.cache = DynamicCache()
         self.mask = torch.zeros(0, 0, dtype=torch.long, device=model.device)  # 0 is padding
 
@@ -96,9 +96,9 @@ class RunningBatch:
             input_ids=tokens,
             attention_mask=mask,
             position_ids=positions,
-            past_key_values=cache,
             use_cache=True,
             logits_to_keep=1,
+            **{self.cache_keyword: cache},
         )
         logits: Tensor = output.logits[:, -1]
         return logits
