@@ -130,22 +130,25 @@ def _host(bench: Bench, large: int) -> Iterator[Case]:
     def measure(call: str, batch: int, goal: float) -> Figure:
         problem = bench.problem("chat", batch, history=1000, text=True)
         logits = bench.inputs.logits(problem)[0]
-        prompts, requests = bench.inputs.history(problem, logits).cpu(), problem.requests
+        prompts = bench.inputs.history(problem, logits).cpu()
+        requests = [request.model_copy() for request in problem.requests]  # as clients send them
         decoder, listed = make_decoder(problem, bench.device), list(range(batch))
         slots = torch.tensor(listed, dtype=torch.int32, device=bench.device)
         lists, tensors = prompts.tolist(), list(prompts)
+        orders = itertools.cycle([listed, listed[::-1]])
         decoder.setup(listed, requests, prompts=prompts)
         calls: dict[str, Callable[[], object]] = {
             "forward, slot tensor": lambda: decoder.forward(logits, slots),
-            "forward, slot list": lambda: decoder.forward(logits, listed),
+            "forward, same slot list": lambda: decoder.forward(logits, listed),
+            "forward, changed slot list": lambda: decoder.forward(logits, next(orders)),
             "setup, prompts as lists": lambda: decoder.setup(listed, requests, prompts=lists),
             "setup, prompts as tensors": lambda: decoder.setup(listed, requests, prompts=tensors),
         }
         return Figure(value=bench.clock.host_us(calls[call]), goal=_gpu_goal(bench, goal))
 
     cases = [("forward, slot tensor", batch, 15) for batch in sorted({1, max(bench.batches)})]
-    cases += [("forward, slot list", large, 40), ("setup, prompts as lists", 1, 150)]
-    cases += [("setup, prompts as tensors", large, 10_000)]
+    cases += [(f"forward, {kind} slot list", large, 40) for kind in ("same", "changed")]
+    cases += [("setup, prompts as lists", 1, 150), ("setup, prompts as tensors", large, 10_000)]
     for call, batch, goal in cases:
         yield Case(f"host: {call}", functools.partial(measure, call, batch, goal), batch)
 
