@@ -3,7 +3,11 @@ INLINE float add_bias(float z, float bias) { return bias == -INF ? min_nan(z, -I
 
 // `logit_bias`: entries sorted by id, and for each tile the index of its first.
 struct LogitBiasLayer : Layer {
-  static INLINE void edit(const Row& row, const Fetched&, int id, Span& span) {
+  static INLINE void prefetch(const Row& row, int id) {
+    ::prefetch(row.tables().logit_bias.first + id / kTile);
+  }
+
+  static INLINE void edit(const Row& row, int id, Span& span) {
     const auto& tables = row.tables().logit_bias;
     int tile = id / kTile, begin = tables.first[tile], end = tables.first[tile + 1];
 #pragma unroll 1

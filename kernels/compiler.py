@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from decoding.kernels.program import read
+from decoding.kernels.program import INTRINSICS, read
 
 
 class CompileError(RuntimeError):
@@ -64,6 +64,10 @@ def run_nvrtc(source: str, options: list[str]) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def with_intrinsics(source: str) -> str:
+    return source.replace(INTRINSICS, read("intrinsics.cuh"), 1)
+
+
 def options_for(capability: tuple[int, int]) -> list[str]:
     return [f"--gpu-architecture=sm_{capability[0]}{capability[1]}", "--std=c++17"]
 
@@ -75,7 +79,7 @@ def compile_cached(source: str, capability: tuple[int, int]) -> bytes:
     reaches the driver. Entries appear by renaming, so processes can share the folder. If it cannot
     be written, nothing is cached.
     """
-    source, options = read("intrinsics.cuh") + source, options_for(capability)
+    source, options = with_intrinsics(source), options_for(capability)
     key = hashlib.sha256(f"{nvrtc_version()}{options}{source}".encode()).hexdigest()
     path = cache_folder() / f"{key}.bin"
     with contextlib.suppress(OSError):

@@ -21,16 +21,13 @@ NOINLINE Drawn draw_kept(double u) {
   if (warp() == 0) {
     find_in_floats(shared_offset(&sh.tiles[0].mass), 2, sh.row.tiles, u, 0, false);
     Found tile = sh.found;
-    visit_tiles(
-        0, tile.index >= 0, [&](int) { return tile.index; },
-        [&](const Span& span, int id) {
-          Span weights = kept_weights(span, id, view_weigher());
+    int id = span_id(max(tile.index, 0));
+    Span span = read_span(id), weights = kept_weights(span, id, view_weigher());
 #pragma unroll
-          for (int j = 0; j < kSpan; ++j) {
-            sh.list.value[lane() * kSpan + j] = span.z[j];
-            sh.list.weight[lane() * kSpan + j] = weights.z[j];
-          }
-        });
+    for (int j = 0; j < kSpan; ++j) {
+      sh.list.value[lane() * kSpan + j] = span.z[j];
+      sh.list.weight[lane() * kSpan + j] = weights.z[j];
+    }
     __syncwarp();
     double within = (tile.target - tile.before) / tile.term;
     find_in_floats(shared_offset(sh.list.weight), 1, tile.index >= 0 ? kTile : 0, within, 0, false);

@@ -1,48 +1,45 @@
 // Joins the editing and masking layers into one edit of a span. EDIT_LAYERS and MASK_LAYERS are
 // generated: each calls its argument with (bit, name, struct) for every such layer, in order.
 
-struct Fetched {
-#define MEMBER(bit, name, L) L::Fetched name;
-  EDIT_LAYERS(MEMBER)
-#undef MEMBER
-  unsigned banned;
-};
+// How many tiles a warp asks for before it needs them. They wait in the cache, not in registers,
+// so loops over tiles need no unrolling.
+constexpr int kAhead = kBatchWords / kSpanWords;
 
-// Any thread: starts the loads that the layers in `edits` need for a batch of spans.
-INLINE void fetch_edits(unsigned edits, const Ids& ids, Fetched (&fetched)[kDepth]) {
+// One whole warp, on one tile.
+NOINLINE void prefetch_edits(unsigned edits, int id) {
   const Row& row = shared().row;
-  Ids safe;
-#pragma unroll
-  for (int u = 0; u < kDepth; ++u) {
-    safe.of[u] = ids.of[u] < kPastEnd ? ids.of[u] : 0;
-    fetched[u] = {};
-  }
-#define FETCH(bit, name, L) \
-  if (edits >> bit & 1)     \
-    _Pragma("unroll") for (int u = 0; u < kDepth; ++u) fetched[u].name = L::fetch(row, safe.of[u]);
-  EDIT_LAYERS(FETCH)
-#undef FETCH
-#define BAN(bit, name, L)                                                   \
-  if (edits >> bit & 1)                                                     \
-    _Pragma("unroll") for (int u = 0; u < kDepth; ++u) fetched[u].banned |= \
-        L::banned(row, safe.of[u]);
+#define PREFETCH(bit, name, L) \
+  if (edits >> bit & 1) L::prefetch(row, id);
+  EDIT_LAYERS(PREFETCH)
   if (edits & kMaskLayers) {
-    MASK_LAYERS(BAN)
+    MASK_LAYERS(PREFETCH)
   }
-#undef BAN
+#undef PREFETCH
+}
+
+// One whole warp, on one tile: asks for its logits, and for what the layers in `edits` will read.
+INLINE void prefetch_tile(const Logit* logits, int vocab, unsigned edits, int id) {
+  if (id < vocab) prefetch(logits + id);
+  if (edits) prefetch_edits(edits, id);
 }
 
 // One whole warp, on one tile. Masks come last, so that no edit can undo one, and leave a NaN in
 // place, so that the row still fails.
-INLINE void apply_edits(unsigned edits, const Fetched& fetched, int id, Span& span) {
+NOINLINE Span apply_edits(Span span, unsigned edits, int id) {
   const Row& row = shared().row;
 #define EDIT(bit, name, L) \
-  if (edits >> bit & 1) L::edit(row, fetched.name, id, span);
+  if (edits >> bit & 1) L::edit(row, id, span);
   EDIT_LAYERS(EDIT)
 #undef EDIT
   if (edits & kMaskLayers) {
+    unsigned banned = 0;
+#define BAN(bit, name, L) \
+  if (edits >> bit & 1) banned |= L::banned(row, id);
+    MASK_LAYERS(BAN)
+#undef BAN
 #pragma unroll
     for (int j = 0; j < kSpan; ++j)
-      if (fetched.banned >> j & 1) span.z[j] = min_nan(span.z[j], -INF);
+      if (banned >> j & 1) span.z[j] = min_nan(span.z[j], -INF);
   }
+  return span;
 }

@@ -63,6 +63,20 @@ INLINE uint4 load_streaming(const void* address) {
 #endif
 }
 
+// Starts to bring the bytes at a valid global address into the cache, and does not wait for them.
+INLINE void prefetch(const void* address) {
+#if PREFETCH_KIND == 0
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+#elif PREFETCH_KIND == 1
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#else
+  __shared__ unsigned sink[kThreads];
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
+                   unsigned(__cvta_generic_to_shared(sink + threadIdx.x))),
+               "l"(reinterpret_cast<unsigned long long>(address) & ~3ull));
+#endif
+}
+
 // Counts one arrival out of `expected`, and resets the counter on the last. Whatever a block wrote
 // before it arrived is visible to the block that arrives last.
 INLINE bool arrive_last(unsigned* counter, unsigned expected) {

@@ -25,7 +25,7 @@ INLINE Workspace* scan_slot(const RowArgs& args, Place place, bool wants_probs, 
   const Logit* logits = static_cast<const Logit*>(args.logits) + place.index * args.row_stride;
   await_predecessor();
   long long slot = warp() == 0 ? slot_of(args, place.index) : 0;
-  Batch batch = load_batch(logits, args.vocab, share.ids());
+  Batch batch = begin_scan(logits, args.vocab, share);
   if (warp() == 0) {
     open_slot(args, slot);
     if (lane() == 0) open_inputs(args, place.index, wants_probs);

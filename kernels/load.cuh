@@ -1,8 +1,7 @@
 // Reading logits. Tiles are fixed by token id, so a row's address never affects a result.
 
 constexpr int kSpanWords = kSpan * sizeof(Logit) / 4;
-constexpr int kDepth = kBatchWords / kSpanWords;  // tiles that a warp has in flight
-constexpr int kPastEnd = 1 << 28;                 // the id of a span that does not exist
+constexpr int kPerWord = kSpan / kSpanWords;
 
 // A word of tokens that cannot be drawn, which stands for all ids from the vocabulary size on.
 constexpr unsigned kAbsent = kFromProbs           ? 0
@@ -14,68 +13,58 @@ struct Packed {
   unsigned word[kSpanWords];
 };
 
-// One lane's spans of `kDepth` tiles: their first ids, and their logits as stored.
-struct Ids {
-  int of[kDepth];
-};
-struct Batch {
-  Packed of[kDepth];
-};
-
-// Any thread: loads spans at any alignment, or cut short by the end of the vocabulary. It reads
-// whole aligned words, each of which holds at least one logit of the row.
-NOINLINE Batch load_ragged(const Logit* logits, int vocab, Ids ids) {
-  constexpr int kPerWord = 4 / sizeof(Logit);
-  int odd = reinterpret_cast<unsigned long long>(logits) % 4 / 2;
-  const unsigned* words = reinterpret_cast<const unsigned*>(global(logits) - odd);
-  unsigned loaded[kDepth][kSpanWords + 1];
-#pragma unroll
-  for (int u = 0; u < kDepth; ++u) {
-    int left = min(vocab - ids.of[u], kSpan) + odd;
-#pragma unroll
-    for (int w = 0; w <= kSpanWords; ++w)
-      loaded[u][w] = w * kPerWord < left ? words[ids.of[u] / kPerWord + w] : kAbsent;
-  }
-  Batch batch;
-#pragma unroll
-  for (int u = 0; u < kDepth; ++u) {
-    unsigned* word = batch.of[u].word;
-#pragma unroll
-    for (int w = 0; w < kSpanWords; ++w)
-      word[w] =
-          kPerWord == 1 ? loaded[u][w] : __funnelshift_r(loaded[u][w], loaded[u][w + 1], 16 * odd);
-    int left = vocab - ids.of[u];
-    if (kPerWord == 2 && left < kSpan) {
-#pragma unroll
-      for (int w = 0; w < kSpanWords; ++w) {
-        unsigned valid = left > 2 * w + 1 ? ~0u : left > 2 * w ? 0xffffu : 0;
-        word[w] = (word[w] & valid) | (kAbsent & ~valid);
-      }
-    }
-  }
-  return batch;
+INLINE bool is_aligned(const Logit* logits) {
+  return reinterpret_cast<unsigned long long>(logits) % 16 == 0;
 }
 
-// Any thread: loads its spans.
-INLINE Batch load_batch(const Logit* logits, int vocab, const Ids& ids) {
-  bool ragged = reinterpret_cast<unsigned long long>(logits) % 16;
-  int cut_span = vocab % kSpan ? vocab / kSpan * kSpan : -1;
+// Any thread: a span of a row that is aligned to 16 bytes. If the vocabulary ends inside it, the
+// caller must `trim` it.
+template <bool kStreaming>
+INLINE Packed load_aligned(const Logit* logits, int vocab, int id) {
+  Packed packed;
 #pragma unroll
-  for (int u = 0; u < kDepth; ++u) ragged |= ids.of[u] == cut_span;
-  if (ragged) return load_ragged(logits, vocab, ids);
-  Batch batch;
-#pragma unroll
-  for (int u = 0; u < kDepth; ++u) {
-#pragma unroll
-    for (int w = 0; w < kSpanWords; w += 4) {
-      uint4 v = {kAbsent, kAbsent, kAbsent, kAbsent};
-      const uint4* address = reinterpret_cast<const uint4*>(global(logits) + ids.of[u]) + w / 4;
-      if (ids.of[u] < vocab) v = kSpanWords == 4 ? load_streaming(address) : *address;
-      unsigned* word = batch.of[u].word + w;
-      word[0] = v.x, word[1] = v.y, word[2] = v.z, word[3] = v.w;
-    }
+  for (int w = 0; w < kSpanWords; w += 4) {
+    uint4 v = {kAbsent, kAbsent, kAbsent, kAbsent};
+    const uint4* address = reinterpret_cast<const uint4*>(global(logits) + id) + w / 4;
+    if (unsigned(id + w * kPerWord) < unsigned(vocab))
+      v = kStreaming && kSpanWords == 4 ? load_streaming(address) : *address;
+    unsigned* word = packed.word + w;
+    word[0] = v.x, word[1] = v.y, word[2] = v.z, word[3] = v.w;
   }
-  return batch;
+  return packed;
+}
+
+// Any thread: makes all but the first `left` tokens of a span absent.
+INLINE void trim(Packed& packed, int left) {
+  if (left >= kSpan) return;
+#pragma unroll
+  for (int w = 0; w < kSpanWords; ++w) {
+    unsigned valid = left >= (w + 1) * kPerWord ? ~0u : left > w * kPerWord ? 0xffffu : 0;
+    packed.word[w] = (packed.word[w] & valid) | (kAbsent & ~valid);
+  }
+}
+
+// Any thread: a span at any alignment, or cut short by the end of the vocabulary. It reads whole
+// aligned words, each of which holds at least one logit of the row.
+NOINLINE Packed load_ragged(const Logit* logits, int vocab, int id) {
+  int odd = reinterpret_cast<unsigned long long>(logits) % 4 / 2;
+  const unsigned* words = reinterpret_cast<const unsigned*>(global(logits) + id - odd);
+  int reach = min(vocab - id, kSpan) + odd;
+  unsigned loaded[kSpanWords + 1];
+#pragma unroll
+  for (int w = 0; w <= kSpanWords; ++w) loaded[w] = w * kPerWord < reach ? words[w] : 0;
+  Packed packed;
+#pragma unroll
+  for (int w = 0; w < kSpanWords; ++w)
+    packed.word[w] = __funnelshift_r(loaded[w], loaded[w + 1], 16 * odd);
+  trim(packed, vocab - id);
+  return packed;
+}
+
+// Any thread: any span.
+INLINE Packed load_span(const Logit* logits, int vocab, int id) {
+  if (is_aligned(logits) && id + kSpan <= vocab) return load_aligned<false>(logits, kIntMax, id);
+  return load_ragged(logits, vocab, id);
 }
 
 // The value of one stored element. Probabilities are ranked as they are, but 0 becomes -inf so

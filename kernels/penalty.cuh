@@ -6,15 +6,12 @@
 struct PenaltyLayer : Layer {
   static constexpr unsigned kInPrompt = 0x8000, kMostCounted = 0x7fff;
 
-  struct Fetched {
-    uint4 entries;
-  };
+  static INLINE bool marked(const Row& row, int id) {
+    return row.tables().penalty.marks[unsigned(id) / kTile] >> lane() & 1;
+  }
 
-  static INLINE Fetched fetch(const Row& row, int id) {
-    const auto& tables = row.tables().penalty;
-    bool marked = tables.marks[unsigned(id) / kTile] >> lane() & 1;
-    // A choice of address instead of a branch, so that the loads of a whole batch overlap.
-    return {*reinterpret_cast<const uint4*>(marked ? tables.entries + id : tables.zeros)};
+  static INLINE void prefetch(const Row& row, int id) {
+    if (marked(row, id)) ::prefetch(row.tables().penalty.entries + id);
   }
 
   // Any thread: the counter of what a token's entry cannot hold.
@@ -32,7 +29,7 @@ struct PenaltyLayer : Layer {
     return z < 0 ? __fmul_rn(z, penalty) : __fdiv_rn(z, penalty);
   }
 
-  static NOINLINE float penalize(float z, unsigned entry, int token) {
+  static INLINE float penalize(float z, unsigned entry, int token) {
     const auto& state = shared().row.state.penalty;
     int count = entry & kMostCounted;
     if (count == kMostCounted) count += *excess(token);
@@ -41,8 +38,9 @@ struct PenaltyLayer : Layer {
     return __fsub_rn(__fsub_rn(z, state.presence), __fmul_rn(state.frequency, count));
   }
 
-  static INLINE void edit(const Row&, const Fetched& fetched, int id, Span& span) {
-    const uint4& e = fetched.entries;
+  static INLINE void edit(const Row& row, int id, Span& span) {
+    if (!marked(row, id)) return;
+    uint4 e = *reinterpret_cast<const uint4*>(row.tables().penalty.entries + id);
     unsigned words[] = {e.x, e.y, e.z, e.w};
 #pragma unroll
     for (int w = 0; w < kSpan / 2; ++w) {

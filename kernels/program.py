@@ -19,8 +19,10 @@ THREADS = 512
 RESIDENT_BLOCKS = 2  # per multiprocessor, which leaves a thread 64 registers
 BATCH_WORDS = 16  # of logits, that a thread has in flight
 LOAD_KIND = 0
+PREFETCH_KIND = 0
 DTYPES = {torch.float32: "kFloat32", torch.float16: "kFloat16", torch.bfloat16: "kBFloat16"}
 
+INTRINSICS = "#include <intrinsics.cuh>\n"  # whoever compiles a program puts that file here
 _SELECTION = ("scan.cuh", "view.cuh", "rank.cuh", "draw.cuh", "report.cuh")
 
 
@@ -94,6 +96,7 @@ def assemble(
     shared_bytes = 16384 + 1536 + table_width // TILE * 81 // 8
     header = f"""
 #define LOAD_KIND {LOAD_KIND}
+#define PREFETCH_KIND {PREFETCH_KIND}
 enum : int {{ {", ".join(DTYPES.values())} }};
 constexpr int kDtype = {DTYPES[dtype]};
 constexpr bool kFromProbs = {str(from_probs).lower()};
@@ -107,6 +110,7 @@ constexpr float kRejectFrom = {protocol.REJECT_FROM}, kShiftFrom = {protocol.SHI
     header += "".join(struct.source for struct in structs) + layout.source() + _layer_lists(layers)
     parts = [
         named("generated", header),
+        INTRINSICS,
         *map(read, ("random.cuh", "row.cuh", "shared.cuh", "load.cuh")),
         code(edits=True),
         *map(read, ("edits.cuh", *_SELECTION)),

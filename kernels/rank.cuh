@@ -209,17 +209,16 @@ NOINLINE Token find_tied(int n, float score, Ranking ranking) {
   if (threadIdx.x == 0) sh.drawn = {0, -1};
   Found found = block_find(&sh.tiles[0].mass, 2, sh.row.tiles, 0, n, false);
   n = min(n - int(found.before), int(found.term) - 1);
-  visit_tiles(
-      0, found.index >= 0, [&](int) { return found.index; },
-      [&](const Span& span, int id) {
-        int count = 0;
+  if (warp() == 0 && found.index >= 0) {
+    int id = span_id(found.index), count = 0;
+    Span span = read_span(id);
 #pragma unroll
-        for (int j = 0; j < kSpan; ++j) count += ranking.score(span.z[j]) == score;
-        int place = warp_inclusive_sum(count) - count;
+    for (int j = 0; j < kSpan; ++j) count += ranking.score(span.z[j]) == score;
+    int place = warp_inclusive_sum(count) - count;
 #pragma unroll
-        for (int j = 0; j < kSpan; ++j)
-          if (ranking.score(span.z[j]) == score && place++ == n) sh.drawn = {span.z[j], id + j};
-      });
+    for (int j = 0; j < kSpan; ++j)
+      if (ranking.score(span.z[j]) == score && place++ == n) sh.drawn = {span.z[j], id + j};
+  }
   __syncthreads();
   Token token = sh.drawn;
   __syncthreads();

@@ -18,16 +18,14 @@ KERNEL rewrite(const RowArgs args) {
   float temperature = plan.temperature;
   float shift = finite && temperature != 1 && fabsf(top) > kShiftFrom * temperature ? top : 0;
   Logit* logits = const_cast<Logit*>(global(row.logits));
+  for (int t = threadIdx.x; t < row.tiles; t += kThreads) shared().listed[t] = t;
   __syncthreads();
-  visit_tiles(
-      0, row.tiles, [](int tile) { return tile; },
-      [&](const Span& span, int id) {
+  visit_listed(0, row.tiles, [&](const Span& span, int id) {
 #pragma unroll
-        for (int j = 0; j < kSpan; ++j) {
-          float z = (span.z[j] - shift) / temperature;
-          // Beside a +inf, which wins, no other logit may become one.
-          if (span.z[j] < INF && top == INF) z = span.z[j];
-          if (id + j < row.vocab) logits[id + j] = to_logit(z);
-        }
-      });
+    for (int j = 0; j < kSpan; ++j) {
+      // Beside a +inf, which wins, no other logit may become one.
+      float z = top == INF ? span.z[j] : (span.z[j] - shift) / temperature;
+      if (id + j < row.vocab) logits[id + j] = to_logit(z);
+    }
+  });
 }

@@ -82,13 +82,11 @@ struct Layer {
   // One thread: writes the layer's part of the plan.
   static INLINE void configure(const Row&, Plan&) {}
 
-  // Editing layers, each thread for the span that starts at `id`. `fetch` issues the loads, for
-  // several spans ahead of use; `edit` computes.
-  struct Fetched {};
-  static INLINE Fetched fetch(const Row&, int id) { return {}; }
-  static INLINE void edit(const Row&, const Fetched&, int id, Span&) {}
-
-  // Masking layers, each thread: bit j bans token `id + j`. Bits from 8 on are ignored.
+  // Editing and masking layers: one whole warp on one tile, each lane for the span from `id` on.
+  // `prefetch` runs a few tiles ahead of the other two, and asks for what they will read.
+  static INLINE void prefetch(const Row&, int id) {}
+  static INLINE void edit(const Row&, int id, Span&) {}
+  // Bit j bans token `id + j`. Bits from 8 on are ignored.
   static INLINE unsigned banned(const Row&, int id) { return 0; }
 
   // Filters, the whole block: narrows the kept set (see view.cuh).

@@ -42,9 +42,10 @@ INLINE bool ranks_within(float z, int id, Token place) {
 }
 
 // One whole warp: a tile as the view shows it, with -inf for every token that is out.
-NOINLINE Span through_view(Span span, Fetched fetched, int id) {
+NOINLINE Span read_span(int id) {
   const Shared& sh = shared();
-  if (sh.view.edits) apply_edits(sh.view.edits, fetched, id, span);
+  Span span = unpack(load_span(sh.view.logits, sh.row.vocab, id));
+  if (sh.view.edits) span = apply_edits(span, sh.view.edits, id);
   if (!sh.view.narrowed) return span;
   Kept kept = sh.kept;
   if (kept.last.value > -INF) {
@@ -82,42 +83,27 @@ INLINE Span kept_weights(const Span& span, int id, const Weigher& weigher) {
   return weights;
 }
 
-// Deals the tiles `tile_at(begin..end)` out to the warps. A whole warp calls `visit(span, id)` for
-// each, with every lane's span of the view and its first id. Holds no barrier.
-template <class TileAt, class Visit>
-INLINE void visit_tiles(int begin, int end, TileAt tile_at, Visit visit) {
-  const View& view = shared().view;
-  unsigned edits = view.edits;
-  bool direct = !edits && !view.narrowed;
-  for (int i = begin + warp(); i < end;) {
-    Ids ids;
-#pragma unroll
-    for (int u = 0; u < kDepth; ++u)
-      ids.of[u] =
-          i + u * kWarps < end ? tile_at(i + u * kWarps) * kTile + lane() * kSpan : kPastEnd;
-    Batch batch = load_batch(view.logits, shared().row.vocab, ids);
-    Fetched fetched[kDepth] = {};
-    if (edits) fetch_edits(edits, ids, fetched);
-    // Not unrolled, to keep the code small: the batch moves up through its registers instead.
+INLINE int span_id(int tile) { return tile * kTile + lane() * kSpan; }
+
+// One whole warp: asks for the listed tiles `begin`, `begin + kWarps` and so on below `end`.
+NOINLINE void prefetch_listed(int begin, int end) {
+  const Shared& sh = shared();
 #pragma unroll 1
-    for (int turn = 0; turn < kDepth && i < end; ++turn, i += kWarps) {
-      int id = tile_at(i) * kTile + lane() * kSpan;
-      Span span = unpack(batch.of[0]);
-      if (!direct) {
-        span = through_view(span, fetched[0], id);
-#pragma unroll
-        for (int u = 1; u < kDepth; ++u) fetched[u - 1] = fetched[u];
-      }
-#pragma unroll
-      for (int u = 1; u < kDepth; ++u) batch.of[u - 1] = batch.of[u];
-      visit(span, id);
-    }
-  }
+  for (int i = begin; i < end; i += kWarps)
+    prefetch_tile(sh.view.logits, sh.row.vocab, sh.view.edits, span_id(sh.listed[i]));
 }
 
+// Deals the listed tiles from `begin` to `end` out to the warps. A whole warp calls
+// `visit(span, id)` for each, with every lane's span of the view and its first id. No barrier.
 template <class Visit>
 INLINE void visit_listed(int begin, int end, Visit visit) {
-  visit_tiles(begin, end, [](int i) { return int(shared().listed[i]); }, visit);
+  constexpr int kReach = (kAhead + 1) * kWarps;
+#pragma unroll 1
+  for (int i = begin + warp(), ahead = i + kWarps; i < end; ahead = i + kReach, i += kWarps) {
+    if (ahead < end) prefetch_listed(ahead, min(i + kReach, end));
+    int id = span_id(shared().listed[i]);
+    visit(read_span(id), id);
+  }
 }
 
 // Lists, in id order, the tiles that may hold a kept token of at least `floor`, and returns their

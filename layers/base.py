@@ -197,7 +197,7 @@ class BaseSamplingLayer:
         return Views(self._slots.storage, self._slots.layout.sections[self._name])
 
     def last_tokens(self, slots: Tensor, n: int) -> Tensor:
-        """int64 `[len(slots), n]`: the end of each sequence, prompt included; -1 before it starts."""
+        """int64 `[len(slots), n]`: the end of each sequence, prompt included, or -1 before it."""
         storage = self._slots.storage
         steps = torch.arange(-n, 0, device=self.device)
         return storage.tokens_at(slots, storage.core.length[slots, None] + steps)

@@ -46,7 +46,6 @@ class PenaltyLayer(BaseSamplingLayer):
         excess = 4 << (full // 4).bit_length()  # few distinct sizes, so few compiles
         return {
             "entries": (torch.int16, width),
-            "zeros": (torch.int16, 8),
             "marks": (torch.int32, width // TILE),
             "excess_owner": (torch.int32, excess),
             "excess": (torch.int32, excess),

@@ -31,7 +31,8 @@ FAULTS = {1: "threads waited for each other in vain", 2: "shared memory was over
 @functools.cache
 def build(source):
     kernels = re.findall(r"^KERNEL (\w+)\(const (\w+) \w+\)", source, re.MULTILINE)
-    text = Path(__file__).with_name("cuda.h").read_text() + source
+    text = Path(__file__).with_name("cuda.h").read_text()
+    text += source.replace(programs.INTRINSICS, "", 1)
     text += "".join(f"EMULATE({name}, {arguments})\n" for name, arguments in kernels)
     key = hashlib.sha256(f"{FLAGS}{text}".encode()).hexdigest()
     path = cache_folder() / "emulator" / f"{key}.so"

@@ -246,4 +246,5 @@ inline bool arrive_last(unsigned* counter, unsigned expected) {
   *counter = *counter >= expected - 1 ? 0 : *counter + 1;
   return *counter == 0;
 }
+inline void prefetch(const void*) {}
 inline void await_predecessor() {}
