@@ -5,6 +5,7 @@ Prints a table, and writes the figures as JSON and as a chart.
 
 import argparse
 import contextlib
+import gc
 import importlib.metadata
 import platform
 import re
@@ -130,7 +131,10 @@ def _measure(args: argparse.Namespace, argv: list[str]) -> Report:
         if not cases:
             raise ValueError(f"no case matches --only {args.only!r}")
         report = _empty_report(args, argv, bench)
+        gc.freeze()  # so that collections are quick
+        stack.callback(gc.unfreeze)
         for case in _with_progress(cases):
+            gc.collect()  # frees the last case's decoder
             record = _blank(case)
             try:
                 record.figure = case.measure()
