@@ -14,7 +14,6 @@ from decoding.stop_strings import StopStrings
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MODEL = os.environ.get("DECODING_TEST_MODEL", "distilbert/distilgpt2")
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 
 @pytest.fixture
@@ -40,7 +39,7 @@ def test_quickstart_runs_each_request_to_its_own_length(capsys):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_greedy_text_equals_that_of_transformers(inflight, where):
     model, tokenizer = inflight.load_model(MODEL, where, "float32")
     prompts = [inflight.encode(tokenizer, text) for text in inflight.PROMPTS]
@@ -62,7 +61,7 @@ def test_greedy_text_equals_that_of_transformers(inflight, where):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_command_line_streams_every_request_and_reports_speed(inflight, where, capsys):
     inflight.main(["--model", MODEL, "--device", where, "--max-tokens", "4", "--stop", "e"])
     out = capsys.readouterr().out
