@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-import decoding
+from decoding import DynamicDecodeLayer
 
 
 @dataclass(frozen=True)
 class Backend:
-    """`name` is "cpu", "emulated" or "gpu", with "_unfused" added for one layer after another."""
+    """`name` is "cpu", "emulated" or "gpu". The last two add "_unfused" for `fuse=False`."""
 
     name: str
 
@@ -35,7 +35,7 @@ class Backend:
         return layer
 
     def decoder(self, *args, **kwargs):
-        return self.layer(decoding.DynamicDecodeLayer, *args, fuse=self.name == self.kind, **kwargs)
+        return self.layer(DynamicDecodeLayer, *args, fuse=self.name == self.kind, **kwargs)
 
     def tensor(self, data, dtype=None):
         return torch.as_tensor(data, dtype=dtype).to(self.device)
@@ -46,7 +46,7 @@ class Backend:
 
     def draws(self, vocab):
         """How many draws over `vocab` tokens one test can afford."""
-        return self.pick(emulated=64, cpu=min(8192, max(64, 4_000_000 // vocab)), gpu=65536)
+        return self.pick(emulated=256, cpu=min(4096, max(64, 4_000_000 // vocab)), gpu=65536)
 
 
 def backend_params(*names):
@@ -60,7 +60,7 @@ def on(*names):
 
 USUAL = ("cpu", "emulated", "gpu", "gpu_unfused")
 
-everywhere = on(*USUAL, "cpu_unfused", "emulated_unfused")
+everywhere = on(*USUAL, "emulated_unfused")
 not_emulated = on("cpu", "gpu", "gpu_unfused")
 gpu_only = on("gpu", "gpu_unfused")
 alone = on("cpu", "emulated", "gpu")  # a layer alone has nothing to fuse

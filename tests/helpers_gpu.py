@@ -1,5 +1,7 @@
 """What the tests of CUDA graphs and streams share."""
 
+import gc
+
 import pytest
 import torch
 
@@ -18,13 +20,19 @@ BUSY_REQUESTS = [
 
 def capture(step):
     """Record `step()` in a CUDA graph, and return the graph and what `step` returned."""
+    gc.collect()  # destroying an earlier test's graph would break the capture
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = step()
     return graph, result
 
 
-def require_gpu_memory(gibibytes):
+def free_gpu_memory():
+    gc.collect()
     torch.cuda.empty_cache()
+
+
+def require_gpu_memory(gibibytes):
+    free_gpu_memory()
     if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
         pytest.skip(f"needs {gibibytes} GiB of free GPU memory")

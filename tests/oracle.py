@@ -186,7 +186,7 @@ class Request:
         """The probability with which each id is drawn."""
         params, z = self.params, self.edited(logits, bitmask)
         ids, result = rank(z), np.zeros(len(z))
-        if params.temperature == 0 or (params.top_p == 0 and not 0 < params.top_k < len(z)):
+        if params.temperature == 0 or (params.top_p == 0 and params.top_k <= 0):
             result[ids[0]] = 1
             return result
         probs = np.exp(log_softmax(z, params.temperature))[ids]

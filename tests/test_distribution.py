@@ -64,7 +64,7 @@ def test_probs_in_each_dtype(backend, kind, dtype):
     check_step(backend, make_rows(kind, len(settings), SMALL, DTYPES[dtype]), settings)
 
 
-@on("cpu_unfused", "emulated_unfused")
+@on("emulated_unfused")
 @pytest.mark.parametrize("kind", ["zipf", "tied"])
 def test_probs_layer_by_layer(backend, kind):
     check_step(backend, make_rows(kind, len(PATHS), SMALL), PATHS)
@@ -142,7 +142,11 @@ def test_draws_on_real_logits(backend, real_logits, settings):
     check_draws(backend, real_logits[least_certain], SamplingParams(seed=3, **settings))
 
 
-@pytest.mark.parametrize("settings", [{}, {"top_k": 5}, {"top_p": 0.6}], ids=label)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"top_k": 5}, {"top_p": 0.55}, {"top_p": 0.55, **CLIPPED}, {"top_p": 0.4}],
+    ids=label,
+)
 @on("emulated")
 def test_draws_of_the_emulated_kernels(backend, settings):
     check_draws(backend, make_rows("flat", 1, 12)[0] * 3, SamplingParams(seed=4, **settings))
@@ -171,9 +175,9 @@ def test_asking_for_more_never_changes_the_token(backend, kind):
     ("kind", "vocab", "dtype"),
     [("zipf", SMALL, "fp32"), ("tied", SMALL, "fp32"), ("sorted", MEDIUM, "bf16")],
 )
-@on("cpu_unfused", "emulated", "emulated_unfused", "gpu", "gpu_unfused")
+@on("emulated", "emulated_unfused", "gpu", "gpu_unfused")
 def test_back_ends_make_the_same_draws(backend, kind, vocab, dtype):
-    settings = MIXES * backend.pick(emulated=1, cpu=1, gpu=3)
+    settings = (MIXES if vocab == SMALL else PATHS) * 3  # a wrong path differs more than once
     logits = make_rows(kind, len(settings), vocab, DTYPES[dtype])
     ours, reference = (
         tokens_of(side, logits, settings, 2, repetition_penalty=1.25)

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from decoding import DynamicDecodeLayer, FinishReason, SamplingParams
 from tests.helpers import Checked, assert_follows, check_step, draw_many, fields, label, seeded
 from tests.helpers_backends import everywhere, gpu_only, not_emulated, on
-from tests.helpers_gpu import BUSY_REQUESTS, capture, require_gpu_memory
+from tests.helpers_gpu import BUSY_REQUESTS, capture, free_gpu_memory, require_gpu_memory
 from tests.helpers_rows import LARGE, LARGE_PADDED, LONG, SMALL, favouring, make_rows
 
 BF16, ERROR = torch.bfloat16, FinishReason.ERROR
@@ -107,7 +107,7 @@ def test_the_last_of_15408_rows_is_right(backend):
     assert result.probs[-1, 151000].item() == pytest.approx(1)
     assert result.probs.sum(1).count_nonzero() == 1
     del decoder, logits, result
-    torch.cuda.empty_cache()
+    free_gpu_memory()
 
 
 @pytest.mark.parametrize("bad", [{"logit_bias": {9: 1.0}}, {"seed": 2**64}], ids=label)
@@ -285,21 +285,21 @@ def test_the_work_of_a_step_does_not_grow_with_history(backend):
     assert 0 < work[1] <= 1.1 * work[0]
 
 
-@gpu_only
-def test_log_probs_of_8192_rows_need_no_temporaries(backend):
-    require_gpu_memory(24)
+@on("gpu")
+def test_fused_log_probs_of_8192_rows_need_no_temporaries(backend):
+    require_gpu_memory(10)
     rows, vocab = 8192, 152000
     decoder, slots = backend.decoder(rows, vocab), backend.tensor(range(rows))
     decoder.setup(list(range(rows)), SamplingParams(logprobs=20))
-    row = make_rows("zipf", 1, vocab)[0]
-    logits = backend.tensor(row, BF16).expand(rows, -1)
+    row = make_rows("zipf", 1, vocab, BF16)[0]
+    logits = backend.tensor(row).expand(rows, -1)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     result = decoder.forward(logits, slots)
     assert torch.cuda.max_memory_allocated() - before < 4 * 2**20  # the result takes 2 MiB
     assert (result.top_ids[:, 0] == row.argmax().item()).all()
     del decoder
-    torch.cuda.empty_cache()
+    free_gpu_memory()
 
 
 def test_the_first_call_may_come_from_a_new_thread(backend):

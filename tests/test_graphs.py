@@ -7,11 +7,9 @@ import torch
 
 from decoding import SamplingParams
 from tests.helpers import fields, seeded
-from tests.helpers_backends import gpu_only
+from tests.helpers_backends import gpu_only, on
 from tests.helpers_gpu import BUSY_REQUESTS, capture
 from tests.helpers_rows import LARGE, SMALL, favouring, make_rows
-
-pytestmark = gpu_only
 
 SLOTS = list(range(len(BUSY_REQUESTS)))
 
@@ -32,6 +30,7 @@ def started(backend, vocab=SMALL):
     return decoder, backend.tensor(make_rows("sorted", len(SLOTS), vocab, torch.bfloat16))
 
 
+@gpu_only
 def test_no_call_synchronises(backend):
     decoder, logits = started(backend)
     slots, ones = backend.tensor(SLOTS), backend.tensor([1] * len(SLOTS))
@@ -50,6 +49,7 @@ def test_no_call_synchronises(backend):
     assert len(decoder.output_ids(1)) == 5
 
 
+@gpu_only
 def test_calls_return_while_the_gpu_is_still_busy(backend):
     """This sees a wait inside the driver too, which torch's debug mode does not."""
     decoder, logits = started(backend)
@@ -72,7 +72,8 @@ def test_calls_return_while_the_gpu_is_still_busy(backend):
     assert still_busy
 
 
-def test_a_step_allocates_nothing_but_its_result(backend):
+@on("gpu")
+def test_a_fused_step_allocates_nothing_but_its_result(backend):
     decoder, logits = started(backend)
     slots = backend.tensor(SLOTS)
     result = decoder.forward(logits, slots, return_probs=True)
@@ -87,6 +88,7 @@ def test_a_step_allocates_nothing_but_its_result(backend):
     assert allocations(SLOTS[::-1]) == 1
 
 
+@gpu_only
 def test_the_reported_sizes_cover_what_is_allocated(backend):
     before = torch.cuda.memory_stats().get("requested_bytes.all.allocated", 0)
     decoder = backend.decoder(64, LARGE)
@@ -95,6 +97,7 @@ def test_the_reported_sizes_cover_what_is_allocated(backend):
     assert used <= decoder.allocated_size + decoder.workspace_size + 65536
 
 
+@gpu_only
 def test_replay_gives_the_results_of_eager_steps(backend):
     (eager, logits), (graphed, _) = started(backend, LARGE), started(backend, LARGE)
     slots = backend.tensor(SLOTS)
@@ -111,6 +114,7 @@ def test_replay_gives_the_results_of_eager_steps(backend):
         assert torch.equal(result.probs, expected.probs)
 
 
+@gpu_only
 def test_append_and_rewind_can_be_captured(backend):
     decoder, _ = started(backend)
     slots, tokens, n = backend.tensor([2]), backend.tensor([[5, 6, 7]]), backend.tensor([1])
@@ -122,6 +126,7 @@ def test_append_and_rewind_can_be_captured(backend):
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@gpu_only
 def test_a_list_of_slots_is_refused_under_capture(backend):
     decoder, logits = started(backend)
     decoder.forward(logits, SLOTS)
@@ -129,6 +134,7 @@ def test_a_list_of_slots_is_refused_under_capture(backend):
         capture(lambda: decoder.forward(logits, SLOTS))
 
 
+@gpu_only
 def test_work_is_queued_on_the_current_stream(backend):
     decoder = backend.decoder(1, 9)
     decoder.warmup(torch.float32)

@@ -63,9 +63,9 @@ def test_values_that_turn_top_k_off(backend):
     assert check_step(backend, TENTHS, settings).probs.all()
 
 
-def test_top_p_zero_is_greedy_when_k_covers_the_vocabulary(backend):
+def test_top_p_zero_is_greedy_only_without_a_positive_k(backend):
     result = check_step(backend, TENTHS, [{"top_k": k, "top_p": 0} for k in (-1, 4, 3)])
-    assert [kept(row) for row in result.probs] == [[0], [0], [0, 1, 2]]
+    assert [kept(row) for row in result.probs] == [[0], [0, 1, 2, 3], [0, 1, 2]]
 
 
 OWN = [
