@@ -173,7 +173,12 @@ def test_asking_for_more_never_changes_the_token(backend, kind):
 
 @pytest.mark.parametrize(
     ("kind", "vocab", "dtype"),
-    [("zipf", SMALL, "fp32"), ("tied", SMALL, "fp32"), ("sorted", MEDIUM, "bf16")],
+    [
+        ("zipf", SMALL, "fp32"),
+        ("tied", SMALL, "fp32"),
+        ("sorted", MEDIUM, "bf16"),
+        ("tied", MEDIUM, "bf16"),
+    ],
 )
 @on("emulated", "emulated_unfused", "gpu", "gpu_unfused")
 def test_back_ends_make_the_same_draws(backend, kind, vocab, dtype):
@@ -185,6 +190,17 @@ def test_back_ends_make_the_same_draws(backend, kind, vocab, dtype):
     )
     different = [s for s, a, b in zip(settings, ours, reference, strict=True) if a != b]
     assert len(different) <= 1, "only a draw within rounding of a boundary may differ"
+
+
+@pytest.mark.parametrize("mode", ["whole", "clipped"])
+@pytest.mark.parametrize(("kind", "vocab"), [("equal", 6), ("tied", 600), ("flat", MEDIUM)])
+@on("emulated", "gpu")
+def test_back_ends_reject_the_same_draws(backend, kind, vocab, mode):
+    """Just above p = 0.5 half of the attempts are rejected, and some rows run out of them."""
+    settings = [{"top_p": 0.51, "top_p_mode": mode}] * (24 if vocab == MEDIUM else 96)
+    logits = make_rows(kind, len(settings), vocab, torch.bfloat16)
+    ours, reference = (tokens_of(side, logits, settings, 1) for side in (backend, Backend("cpu")))
+    assert sum(a != b for a, b in zip(ours, reference, strict=True)) <= 1
 
 
 @everywhere

@@ -118,6 +118,14 @@ def test_counts_pass_sixteen_bits_and_come_back(backend, limit):
     assert checked.step(torch.zeros(1, 8), [0]).probs[0].tolist() == pytest.approx([1 / 8] * 8)
 
 
+def test_several_counts_may_pass_fifteen_bits_at_once(backend):
+    params = SamplingParams(seed=0, frequency_penalty=2.0**-15)
+    checked = Checked(backend, 1, 8, max_seq_len=LONG)
+    checked.setup([0], params, outputs=[[4, 5, 0] * 33000 + [5] * 9000])
+    checked.step(torch.zeros(1, 8), [0])
+    checked.setup([0], params, outputs=[[4] * 40000]).step(torch.zeros(1, 8), [0])
+
+
 def test_a_prompt_may_hold_one_token_over_65535_times(backend):
     settings = [{"frequency_penalty": 2.0**-15, "penalize_prompt": True}, {"repetition_penalty": 2}]
     prompts = [[4] * 70000, [4] * 65536]

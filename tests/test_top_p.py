@@ -84,6 +84,14 @@ def test_draws_among_four_tokens(backend, top_p, mode):
         check_draws(backend, row, SamplingParams(seed=6, top_p=top_p, top_p_mode=mode))
 
 
+@pytest.mark.parametrize(
+    "settings", [{}, {"top_k": 3}, {"min_p": 0.01, "min_p_last": True}], ids=label
+)
+def test_draws_give_the_clipped_token_only_its_share(backend, settings):
+    params = SamplingParams(seed=7, top_p=0.5, top_p_mode="clipped", **settings)
+    check_draws(backend, TENTHS[0], params)
+
+
 @pytest.mark.parametrize(("third", "allowed"), [(2, 3), (3, 2)])
 @everywhere
 def test_decay_and_reset(backend, third, allowed):
@@ -103,6 +111,7 @@ def test_decay_and_reset(backend, third, allowed):
         {"top_p": 0.9, "top_p_decay": 0.8, "top_p_reset_id": 0},
         {"top_p": 0.9, "top_p_decay": 0.7, "top_p_min": 0.4, "top_p_mode": "clipped"},
         {"top_p": 0.9, "top_p_decay": 0.7, "top_k": 6},
+        {"top_p": 1, "top_p_decay": 0.8},
         {"top_p": 0.3, "top_p_decay": 0.5, "top_p_min": 0.8},
         {"top_p": 0, "top_p_decay": 0.5, "top_p_min": 0.3, "top_k": 6},
     ],
