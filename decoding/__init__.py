@@ -2,6 +2,6 @@
 
 from decoding.decoder import DynamicDecodeLayer
 from decoding.params import SamplingParams
-from decoding.result import DecodeResult, FinishReason
+from decoding.result import Beam, DecodeResult, FinishReason
 
-__all__ = ["DecodeResult", "DynamicDecodeLayer", "FinishReason", "SamplingParams"]
+__all__ = ["Beam", "DecodeResult", "DynamicDecodeLayer", "FinishReason", "SamplingParams"]

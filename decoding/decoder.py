@@ -1,5 +1,6 @@
 """The layer that runs all the others."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,14 @@ from torch import Tensor
 
 from decoding.kernels.protocol import Draw, LogprobsMode, Stage
 from decoding.layers import _inputs as inputs
-from decoding.layers._inputs import BatchSlots
+from decoding.layers._inputs import BatchSlots, TokenLists
 from decoding.layers.base import BaseSamplingLayer, LayerFactory
+from decoding.layers.beam_search import BeamLogProbsLayer, BeamSearchLayer, refuse_beams
 from decoding.layers.drawing import DrawingLayer
 from decoding.layers.lineup import default_layers
 from decoding.layers.token_bitmask import TokenBitmaskLayer
-from decoding.result import DecodeResult
+from decoding.params import SamplingParams
+from decoding.result import Beam, DecodeResult
 
 _CHUNK = 1 << 21  # logits that the torch back end takes at once, so that they stay in the cache
 
@@ -28,7 +31,18 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         fuse: On an NVIDIA GPU, run all the layers in one kernel that reads the logits once.
             Otherwise each layer's `forward` runs in turn, on a copy.
         layers: Your own layers, as classes or other callables that take a layer's arguments.
+        process_group: The ranks among which the vocabulary is split; see docs/tensor-parallel.md.
+        gather_in_graphs: With `process_group`, captured steps gather the logits, and so serve
+            every sampler.
     """
+
+    def __new__(cls, *args: Any, process_group: Any = None, **kwargs: Any) -> "DynamicDecodeLayer":
+        if process_group is None or cls is not DynamicDecodeLayer:
+            return super().__new__(cls)
+        sharded: type[DynamicDecodeLayer] = importlib.import_module(
+            "decoding._tensor_parallel"
+        ).ShardedDecodeLayer
+        return super().__new__(sharded)
 
     def __init__(
         self,
@@ -40,8 +54,12 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         *,
         fuse: bool = True,
         layers: Sequence[LayerFactory] = (),
+        process_group: "torch.distributed.ProcessGroup | None" = None,
+        gather_in_graphs: bool = False,
         **capacity: Any,
     ) -> None:
+        if process_group is not None:
+            raise TypeError("a subclass of DynamicDecodeLayer cannot take process_group")
         self._added = tuple(layers)
         super().__init__(
             max_batch_size, vocab_size, vocab_size_padded, max_seq_len, device, **capacity
@@ -56,16 +74,56 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         masks = sum(x._bit for x in self.layers if isinstance(x, TokenBitmaskLayer))
         self._masked_step, self._step = Draw(self._bits), Draw(self._bits & ~masks)
         self._drawing = [layer for layer in self.layers if isinstance(layer, DrawingLayer)]
+        self._search = next((x for x in self.layers if isinstance(x, BeamSearchLayer)), None)
+        self._requests = self._search or self._slots
 
     def _lineup(self) -> Sequence[LayerFactory]:
-        return *default_layers(self.capacity), *self._added
+        beams = [BeamLogProbsLayer, BeamSearchLayer] * (self.capacity.max_beam_width > 1)
+        return *beams, *default_layers(self.capacity), *self._added
+
+    def setup(
+        self,
+        batch_slots: BatchSlots,
+        params: SamplingParams | Sequence[SamplingParams],
+        prompts: TokenLists | None = None,
+        outputs: TokenLists | None = None,
+        cum_log_probs: Sequence[float] | Tensor | None = None,
+    ) -> None:
+        """As `BaseSamplingLayer.setup`. A beam search takes `beam_width` adjacent entries."""
+        if self._search is None:
+            refuse_beams(params, self.capacity)
+        self._requests.setup(batch_slots, params, prompts, outputs, cum_log_probs)
+
+    def append(
+        self, batch_slots: BatchSlots, tokens: Sequence[int | Sequence[int]] | TokenLists
+    ) -> None:
+        self._requests.append(batch_slots, tokens)
+
+    def rewind(self, batch_slots: BatchSlots, n: int | Sequence[int] | Tensor) -> None:
+        self._requests.rewind(batch_slots, n)
+
+    def release(self, batch_slots: BatchSlots) -> None:
+        self._requests.release(batch_slots)
+
+    def output_ids(self, slot: int) -> list[int]:
+        return self._requests.output_ids(slot)
+
+    def beams(self, slot: int) -> list[Beam]:
+        """The `n_best` sequences of the beam search in this slot, best first. This synchronises."""
+        if self._search is None:
+            raise ValueError(f"slot {slot} holds no beam search, as max_beam_width is 1")
+        return self._search.beams(slot)
 
     def warmup(self, dtype: torch.dtype) -> None:
         inputs.check_dtype(dtype)
+        dtypes = [dtype] * self._fuses
         if self._fuses:
             self._slots.backend.warmup(dtype, draws=True, edits=False)
         if self._unfusable or not self._fuses:
             self._slots.backend.warmup(torch.float32, draws=True, edits=True)
+            dtypes.append(torch.float32)
+        if self._search:
+            self._search._load(dtypes)
 
     def forward(
         self,
@@ -91,21 +149,51 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         if token_bitmask is not None:
             token_bitmask = inputs.check_bitmask(token_bitmask, rows, self.device)
         result = shared.result(rows, return_probs, out)
-        if not rows:
-            return result
+        if self._search:
+            self._step_with_beams(self._search, logits, batch_slots, slots, token_bitmask, result)
+        elif rows:
+            self._sample(logits, slots, token_bitmask, result)
+        return result
+
+    def _is_fused(self) -> bool:
+        """Whether the layers that are in use can all run in one kernel."""
+        return self._fuses and not (self._unfusable and self._unfusable & self._slots.wanted())
+
+    def _sample(
+        self, logits: Tensor, slots: Tensor, bitmask: Tensor | None, result: DecodeResult
+    ) -> None:
+        shared = self._slots
         if self._fuses and not (self._unfusable and self._unfusable & shared.wanted()):
-            step = self._step if token_bitmask is None else self._masked_step
+            step = self._step if bitmask is None else self._masked_step
             adjacent = logits if logits.stride(1) == 1 else logits.contiguous()
-            shared.draw(step, adjacent, slots, result, token_bitmask)
-            return result
+            shared.draw(step, adjacent, slots, result, bitmask)
+            return
+        rows = len(slots)
         chunk = rows if self.backend == "cuda" else max(_CHUNK // self.capacity.vocab_size, 1)
         with torch.inference_mode():
             for start in range(0, rows, chunk):
                 part = slice(start, start + chunk)
-                bitmask = None if token_bitmask is None else token_bitmask[part]
+                masks = None if bitmask is None else bitmask[part]
                 target = result._rows(part) if chunk < rows else result
-                self._step_by_layer(logits[part], slots[part], bitmask, target)
-        return result
+                self._step_by_layer(logits[part], slots[part], masks, target)
+
+    def _step_with_beams(
+        self,
+        search: BeamSearchLayer,
+        logits: Tensor,
+        batch_slots: BatchSlots,
+        slots: Tensor,
+        bitmask: Tensor | None,
+        result: DecodeResult,
+    ) -> None:
+        def sample(others: Tensor) -> None:
+            self._sample(logits, others, bitmask, result)
+
+        def edit(scratch: Tensor, beams: Tensor) -> None:
+            self._run_stages(Stage.PENALTY, Stage.MASK, scratch, beams, bitmask)
+
+        search._check_batch(batch_slots)
+        search._step(logits, slots, bitmask, result, sample, None if self._is_fused() else edit)
 
     def _run_stages(
         self, first: Stage, last: Stage, scratch: Tensor, slots: Tensor, bitmask: Tensor | None

@@ -1,6 +1,7 @@
 """What a step returns."""
 
 import functools
+from dataclasses import dataclass
 from enum import IntEnum
 
 import torch
@@ -15,6 +16,19 @@ class FinishReason(IntEnum):
     STOP_WORD = 2
     LENGTH = 3
     ERROR = 4
+
+
+@dataclass(frozen=True)
+class Beam:
+    """One sequence that a beam search has found."""
+
+    token_ids: list[int]
+    """The generated tokens, with the end id or stop word."""
+    score: float
+    """`cum_log_prob / len(token_ids) ** length_penalty`."""
+    cum_log_prob: float
+    finish_reason: FinishReason
+    """`NONE` for a beam that is still running."""
 
 
 # Each field's dtype, and whether it has `max_logprobs` columns. Wide types lead, to stay aligned.
@@ -61,6 +75,8 @@ class DecodeResult:
     """float32 `[B, max_logprobs]`; -inf in unused places."""
     probs: Tensor | None = None
     """float32 `[B, vocab_size]` with `return_probs`: the distribution of the draw."""
+    parents: Tensor | None = None
+    """int64 `[B]`, if `max_beam_width` > 1: the row whose sequence each row's token continues."""
 
     def __init__(self, rows: int, max_logprobs: int, device: torch.device) -> None:
         self._shape = rows, max_logprobs

@@ -2,6 +2,7 @@
 
 from decoding.kernels.protocol import TokenChange
 from decoding.layers.base import BaseSamplingLayer
+from decoding.layers.beam_search import BeamSearchLayer
 from decoding.layers.min_p import MinPLayer
 from decoding.layers.penalty import PenaltyLayer
 from decoding.layers.stop_criteria import StopCriteriaLayer
@@ -11,6 +12,7 @@ from decoding.layers.top_p import TopPSamplingLayer
 
 __all__ = [
     "BaseSamplingLayer",
+    "BeamSearchLayer",
     "MinPLayer",
     "PenaltyLayer",
     "StopCriteriaLayer",
