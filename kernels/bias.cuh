@@ -3,8 +3,9 @@ INLINE float add_bias(float z, float bias) { return bias == -INF ? min_nan(z, -I
 
 // `logit_bias`: entries sorted by id, and for each tile the index of its first.
 struct LogitBiasLayer : Layer {
-  static INLINE void prefetch(const Row& row, int id) {
-    ::prefetch(row.tables().logit_bias.first + id / kTile);
+  static INLINE Reach reach(const Row& row, int id) {
+    const int* first = row.tables().logit_bias.first + unsigned(id) / kTile;
+    return first[0] == first[1] ? kUntouched : kChanged;
   }
 
   static INLINE void edit(const Row& row, int id, Span& span) {

@@ -75,14 +75,14 @@ def blocks_per_row(rows: int, vocab: int, itemsize: int, multiprocessors: int) -
     """How many blocks share a row's scan: the number with which the last wave ends soonest."""
     if FORCE_BLOCKS:
         return FORCE_BLOCKS
-    batch_bytes = program.THREADS * program.BATCH_WORDS * 4
-    batches = -(-vocab * itemsize // batch_bytes)
+    rounds = -(-vocab // (TILE * program.THREADS // 32))  # a tile for each warp of a block
     resident = multiprocessors * program.RESIDENT_BLOCKS
 
-    def time(blocks: int) -> float:  # in the time that a block takes for one batch
-        return -(-rows * blocks // resident) * (-(-batches // blocks) + 2)
+    def time(blocks: int) -> float:  # in the time that a block takes for one round
+        waves, work = -(-rows * blocks // resident), -(-rounds // blocks) * itemsize / 2
+        return waves * (work * (1 if rows * blocks > multiprocessors else 0.6) + 4)
 
-    return min(range(1, batches + 1), key=time)
+    return min(range(1, rounds + 1), key=time)
 
 
 def workspace_bytes(rows: int, table_width: int) -> int:

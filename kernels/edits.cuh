@@ -1,13 +1,11 @@
 // Joins the editing and masking layers into one edit of a span. EDIT_LAYERS and MASK_LAYERS are
 // generated: each calls its argument with (bit, name, struct) for every such layer, in order.
+// Any thread may call these functions; `edits` has a bit for each layer that acts.
 
-// How many tiles a warp asks for before it needs them. They wait in the cache, not in registers,
-// so loops over tiles need no unrolling.
-constexpr int kAhead = kBatchWords / kSpanWords;
-
-// One whole warp, on one tile.
-NOINLINE void prefetch_edits(unsigned edits, int id) {
+// Asks for a span's logits, and for what the layers will read.
+NOINLINE void prefetch_tile(const Logit* logits, int vocab, unsigned edits, int id) {
   const Row& row = shared().row;
+  if (id < vocab) prefetch(logits + id);
 #define PREFETCH(bit, name, L) \
   if (edits >> bit & 1) L::prefetch(row, id);
   EDIT_LAYERS(PREFETCH)
@@ -17,29 +15,57 @@ NOINLINE void prefetch_edits(unsigned edits, int id) {
 #undef PREFETCH
 }
 
-// One whole warp, on one tile: asks for its logits, and for what the layers in `edits` will read.
-INLINE void prefetch_tile(const Logit* logits, int vocab, unsigned edits, int id) {
-  if (id < vocab) prefetch(logits + id);
-  if (edits) prefetch_edits(edits, id);
+// For a batch of spans, the `Reach` of all edits together: bit u of `lowered` or of `changed`.
+struct Reaches {
+  unsigned lowered, changed;
+};
+
+INLINE Reaches reach_of(unsigned edits, const int (&ids)[kAhead]) {
+  const Row& row = shared().row;
+  unsigned bits = 0;
+#define REACH(bit, name, L)                                         \
+  if (edits >> bit & 1) {                                           \
+    _Pragma("unroll") for (int u = 0; u < kAhead; ++u) {            \
+      Reach reach = L::reach(row, ids[u]);                          \
+      bits |= (reach == kChanged ? 0x100 : reach == kLowered) << u; \
+    }                                                               \
+  }
+  EDIT_LAYERS(REACH)
+#undef REACH
+  return {bits & 0xff, bits >> 8};
 }
 
-// One whole warp, on one tile. Masks come last, so that no edit can undo one, and leave a NaN in
-// place, so that the row still fails.
-NOINLINE Span apply_edits(Span span, unsigned edits, int id) {
+// The tokens that the masks ban in up to four spans: one byte for each.
+template <int N>
+INLINE unsigned banned_in(unsigned edits, const int (&ids)[N]) {
   const Row& row = shared().row;
+  unsigned banned = 0;
+#define BAN(bit, name, L)                                                                   \
+  if (edits >> bit & 1) {                                                                   \
+    _Pragma("unroll") for (int u = 0; u < N; ++u) banned |= (L::banned(row, ids[u]) & 0xff) \
+                                                            << 8 * u;                       \
+  }
+  MASK_LAYERS(BAN)
+#undef BAN
+  return banned;
+}
+
+// A mask leaves a NaN in place, so that the row still fails.
+INLINE void apply_mask(Span& span, unsigned banned) {
+#pragma unroll
+  for (int j = 0; j < kSpan; ++j)
+    if (banned >> j & 1) span.z[j] = min_nan(span.z[j], -INF);
+}
+
+// A span of logits after the edits. Masks come last, so that no edit can undo one.
+NOINLINE Span edited_span(const Logit* logits, unsigned edits, int id) {
+  const Row& row = shared().row;
+  Span span = unpack(load_span(logits, row.vocab, id));
 #define EDIT(bit, name, L) \
   if (edits >> bit & 1) L::edit(row, id, span);
   EDIT_LAYERS(EDIT)
 #undef EDIT
-  if (edits & kMaskLayers) {
-    unsigned banned = 0;
-#define BAN(bit, name, L) \
-  if (edits >> bit & 1) banned |= L::banned(row, id);
-    MASK_LAYERS(BAN)
-#undef BAN
-#pragma unroll
-    for (int j = 0; j < kSpan; ++j)
-      if (banned >> j & 1) span.z[j] = min_nan(span.z[j], -INF);
-  }
+  int ids[] = {id};
+  if (edits & kMaskLayers) apply_mask(span, banned_in(edits, ids));
   return span;
 }

@@ -60,8 +60,15 @@ INLINE void reset_layers(Row& row) {
   __syncthreads();
 }
 
+#define OBSERVES(bit, name, L) | (&L::observe != &Layer::observe) << bit
+#define FINISHES(bit, name, L) | (&L::finish != &Layer::finish) << bit
+constexpr unsigned kObservingLayers = 0 LAYERS(OBSERVES), kFinishingLayers = 0 LAYERS(FINISHES);
+#undef OBSERVES
+#undef FINISHES
+
 // The whole block, with a barrier after it.
-INLINE void observe_layers(Row& row, int from, int to) {
+NOINLINE void observe_layers(Row&, int from, int to) {
+  Row& row = shared().row;  // the same, but known to lie in shared memory
   unsigned uses = row.state.core.uses;
 #define OBSERVE(bit, name, L) \
   if (uses >> bit & 1) L::observe(row, from, to);

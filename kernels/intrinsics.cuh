@@ -54,27 +54,16 @@ INLINE T* global(T* pointer) {
 
 // Loads 16 aligned bytes that will hardly be read again, so that they displace nothing else.
 INLINE uint4 load_streaming(const void* address) {
-#if LOAD_KIND == 1
   return __ldcs(static_cast<const uint4*>(address));
-#elif LOAD_KIND == 2
-  return __ldcg(static_cast<const uint4*>(address));
-#else
-  return *static_cast<const uint4*>(address);
-#endif
 }
 
 // Starts to bring the bytes at a valid global address into the cache, and does not wait for them.
 INLINE void prefetch(const void* address) {
-#if PREFETCH_KIND == 0
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-#elif PREFETCH_KIND == 1
+}
+
+INLINE void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#else
-  __shared__ unsigned sink[kThreads];
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
-                   unsigned(__cvta_generic_to_shared(sink + threadIdx.x))),
-               "l"(reinterpret_cast<unsigned long long>(address) & ~3ull));
-#endif
 }
 
 // Counts one arrival out of `expected`, and resets the counter on the last. Whatever a block wrote

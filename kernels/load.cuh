@@ -13,6 +13,12 @@ struct Packed {
   unsigned word[kSpanWords];
 };
 
+// One lane's spans of the tiles that its warp has in flight.
+constexpr int kAhead = 16 / kSpanWords;
+struct Batch {
+  Packed of[kAhead];
+};
+
 INLINE bool is_aligned(const Logit* logits) {
   return reinterpret_cast<unsigned long long>(logits) % 16 == 0;
 }
@@ -96,6 +102,11 @@ INLINE Logit to_logit(float x) {
   return kDtype == kFloat16 ? float_to_half(x) : float_to_bfloat(x);
 }
 
+// The repetition penalty of a token that has been seen.
+INLINE float repeat_penalty(float z, float penalty) {
+  return z < 0 ? __fmul_rn(z, penalty) : __fdiv_rn(z, penalty);
+}
+
 // A token's level is its logit, or the base-2 logarithm of its probability.
 INLINE float level(float z) { return kFromProbs ? log2_fast(fmaxf(z, 0)) : z; }
 constexpr float kUnitScale = kFromProbs ? 1 : kLog2E;  // `Plan::scale` at temperature 1
@@ -120,6 +131,14 @@ struct Weigher {
 INLINE float span_max(const Span& s) {
   return max_nan(max_nan(max_nan(s.z[0], s.z[1]), max_nan(s.z[2], s.z[3])),
                  max_nan(max_nan(s.z[4], s.z[5]), max_nan(s.z[6], s.z[7])));
+}
+
+// Element j of a span, where j is not a constant.
+INLINE float element(const Span& span, int j) {
+  float z = span.z[0];
+#pragma unroll
+  for (int i = 1; i < kSpan; ++i) z = i == j ? span.z[i] : z;
+  return z;
 }
 
 INLINE float span_sum(const Span& s) {

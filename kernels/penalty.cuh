@@ -6,8 +6,12 @@
 struct PenaltyLayer : Layer {
   static constexpr unsigned kInPrompt = 0x8000, kMostCounted = 0x7fff;
 
-  static INLINE bool marked(const Row& row, int id) {
-    return row.tables().penalty.marks[unsigned(id) / kTile] >> lane() & 1;
+  static INLINE bool marked(const Row& row, unsigned id) {
+    return row.tables().penalty.marks[id / kTile] >> id / kSpan % 32 & 1;
+  }
+
+  static INLINE Reach reach(const Row& row, int id) {
+    return !marked(row, id) ? kUntouched : row.state.penalty.raises ? kChanged : kLowered;
   }
 
   static INLINE void prefetch(const Row& row, int id) {
@@ -18,6 +22,7 @@ struct PenaltyLayer : Layer {
   static NOINLINE int* excess(int token) {
     auto& tables = shared().row.tables().penalty;
     int place = 0;
+#pragma unroll 1
     for (; place < sizeof(tables.excess) / sizeof(int) - 1; ++place) {
       int owner = atomicCAS(&tables.excess_owner[place], 0, token + 1);
       if (owner == 0 || owner == token + 1) break;
@@ -25,15 +30,13 @@ struct PenaltyLayer : Layer {
     return &tables.excess[place];
   }
 
-  static INLINE float repeat(float z, float penalty) {
-    return z < 0 ? __fmul_rn(z, penalty) : __fdiv_rn(z, penalty);
-  }
-
-  static INLINE float penalize(float z, unsigned entry, int token) {
+  // Any thread: the rule, for one token.
+  static NOINLINE float penalize(float z, unsigned entry, int token) {
+    if (!entry) return z;
     const auto& state = shared().row.state.penalty;
     int count = entry & kMostCounted;
     if (count == kMostCounted) count += *excess(token);
-    z = repeat(z, state.repetition);
+    z = repeat_penalty(z, state.repetition);
     if (count == 0 || fabsf(z) == INF) return z;
     return __fsub_rn(__fsub_rn(z, state.presence), __fmul_rn(state.frequency, count));
   }
@@ -42,13 +45,23 @@ struct PenaltyLayer : Layer {
     if (!marked(row, id)) return;
     uint4 e = *reinterpret_cast<const uint4*>(row.tables().penalty.entries + id);
     unsigned words[] = {e.x, e.y, e.z, e.w};
+    auto entry = [&](int j) { return words[j / 2] >> j % 2 * 16 & 0xffff; };
+    auto state = row.state.penalty;
+    bool large_count = (e.x | e.y | e.z | e.w) & 0x40004000;
+    if (large_count | state.extreme | !(span_max(span) < 1e30f)) {
 #pragma unroll
-    for (int w = 0; w < kSpan / 2; ++w) {
-      if (!words[w]) continue;
+      for (int j = 0; j < kSpan; ++j) span.z[j] = penalize(span.z[j], entry(j), id + j);
+      return;
+    }
+    // The same without a branch. One correction makes the product the rounded quotient.
 #pragma unroll
-      for (int j = 2 * w; j < 2 * w + 2; ++j)
-        if (unsigned entry = words[w] >> j % 2 * 16 & 0xffff)
-          span.z[j] = penalize(span.z[j], entry, id + j);
+    for (int j = 0; j < kSpan; ++j) {
+      float z = span.z[j], quotient = z * state.inverse;
+      quotient = fmaf(fmaf(-quotient, state.repetition, z), state.inverse, quotient);
+      float count = __uint_as_float(0x4b000000 | (entry(j) & kMostCounted)) - 0x1p23f;
+      z = __fsub_rn(z < 0 ? __fmul_rn(z, state.repetition) : quotient,
+                    count > 0 ? state.presence : 0);
+      if (entry(j)) span.z[j] = __fsub_rn(z, __fmul_rn(state.frequency, count));
     }
   }
 
@@ -81,6 +94,7 @@ struct PenaltyLayer : Layer {
       __syncthreads();
       from = 0;
     }
+#pragma unroll 1
     for (int position = min(from, to) + threadIdx.x; position < max(from, to);
          position += kThreads) {
       int token = row.token(position), shift = token % 2 * 16;

@@ -17,9 +17,7 @@ from decoding.result import FinishReason
 TILE = 256
 THREADS = 512
 RESIDENT_BLOCKS = 2  # per multiprocessor, which leaves a thread 64 registers
-BATCH_WORDS = 16  # of logits, that a thread has in flight
-LOAD_KIND = 0
-PREFETCH_KIND = 0
+SCAN_PREFETCH = 0
 DTYPES = {torch.float32: "kFloat32", torch.float16: "kFloat16", torch.bfloat16: "kBFloat16"}
 
 INTRINSICS = "#include <intrinsics.cuh>\n"  # whoever compiles a program puts that file here
@@ -93,15 +91,15 @@ def assemble(
         chosen = (codes[x._name] or "" for x in layers if (x.stage <= Stage.MASK) == edits)
         return "".join(dict.fromkeys(chosen))  # layers may share a file
 
-    shared_bytes = 16384 + 1536 + table_width // TILE * 81 // 8
+    tiles = -(-table_width // (TILE * THREADS)) * THREADS
+    shared_bytes = 16384 + 2560 + 10 * tiles  # `Shared` asserts that it fits
     header = f"""
-#define LOAD_KIND {LOAD_KIND}
-#define PREFETCH_KIND {PREFETCH_KIND}
+#define SCAN_PREFETCH {SCAN_PREFETCH}
 enum : int {{ {", ".join(DTYPES.values())} }};
 constexpr int kDtype = {DTYPES[dtype]};
 constexpr bool kFromProbs = {str(from_probs).lower()};
 constexpr int kThreads = {THREADS}, kResidentBlocks = {RESIDENT_BLOCKS};
-constexpr int kBatchWords = {BATCH_WORDS}, kTableWidth = {table_width};
+constexpr int kTableWidth = {table_width};
 constexpr int kSharedBytes = {shared_bytes}, kStateBytes = {STATE_BYTES};
 constexpr int kRewindWindow = {protocol.REWIND_WINDOW}, kAttempts = {protocol.ATTEMPTS};
 constexpr float kRejectFrom = {protocol.REJECT_FROM}, kShiftFrom = {protocol.SHIFT_FROM};

@@ -4,14 +4,15 @@
 struct TopOutput {
   long long* ids;
   float* log_probs;
-  int width;
+  int width;  // at most `kListSize`
 
   INLINE void put(int place, int id, float log_prob) const {
     global(ids)[place] = log_prob > -INF ? id : -1;
     global(log_probs)[place] = log_prob;
   }
   INLINE void clear_from(int place) const {
-    for (int i = place + threadIdx.x; i < width; i += kThreads) put(i, -1, -INF);
+    int i = kThreads - 1 - threadIdx.x;  // warp 0 has other work at the end of a step
+    if (i >= place && i < width) put(i, -1, -INF);
   }
 };
 
@@ -23,7 +24,7 @@ INLINE float score_certain(int only, int id, int wanted, const TopOutput& top) {
 }
 
 // Reports the best `wanted` tokens of the kept set, and returns the log-prob of `token` in it.
-NOINLINE float score_view(Token token, int wanted, TopOutput top) {
+INLINE float score_view(Token token, int wanted, TopOutput top) {
   Shared& sh = shared();
   if (sh.view.top == INF) return score_certain(best_token().id, token.id, wanted, top);
   float log_mass = logf(kept_mass());
@@ -35,27 +36,27 @@ NOINLINE float score_view(Token token, int wanted, TopOutput top) {
   int n = 0;
   if (wanted && sh.view.narrowed) {
     // `measure` leaves the old maximum in a tile that has lost all its tokens.
-    for (int t = threadIdx.x; t < sh.row.tiles; t += kThreads)
-      if (sh.tiles[t].mass == 0) sh.tiles[t].top = -INF;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i)
+      if (sh.tiles[own_tile(i)].mass == 0) sh.tiles[own_tile(i)].top = -INF;
   }
   if (wanted) n = list_best(wanted);
-  for (int i = threadIdx.x; i < n; i += kThreads)
-    top.put(i, sh.list.token[i].id, log_prob(sh.list.token[i]));
+  if (int i = threadIdx.x; i < n) top.put(i, sh.list.token[i].id, log_prob(sh.list.token[i]));
   top.clear_from(n);
   return log_prob(token);
 }
 
 // Reports the log-probs that the plan asks for, and returns the chosen token's. Ends the view that
 // `choose` left.
-INLINE float score_choice(Choice choice, const Workspace* workspace, const TopOutput& top) {
+NOINLINE float score_choice(Choice choice, const Workspace* workspace, TopOutput top) {
   const Row& row = shared().row;
   const Plan& plan = row.plan;
   Token token = choice.token;
-  if (plan.scores_reference) {
-    token.value = load_value(row.reference, token.id);
-    open_view(row.reference, 0, kUnitScale, kMass, workspace->reference);
-  } else if (plan.logprobs_mode == kProcessed) {
-    open_view(row.logits, row.active & kEditingLayers, plan.scale, kMass, workspace->sampled);
+  if (bool raw = plan.scores_reference; raw || plan.logprobs_mode == kProcessed) {
+    if (raw) token.value = load_value(row.reference, token.id);
+    open_view(raw ? row.reference : row.logits, raw ? 0 : row.active & kEditingLayers,
+              raw ? kUnitScale : plan.scale, kMass,
+              raw ? workspace->reference : workspace->sampled);
   } else if (choice.certain) {
     return score_certain(token.id, token.id, plan.logprobs, top);
   }
@@ -66,6 +67,7 @@ INLINE float score_choice(Choice choice, const Workspace* workspace, const TopOu
 NOINLINE void write_probs(Choice choice, int vocab, float* probs) {
   probs = global(probs);
   int only = choice.certain ? choice.token.id : -1;
+#pragma unroll 1
   for (int id = threadIdx.x; id < vocab; id += kThreads) probs[id] = id == only;
   if (choice.certain || choice.token.id < 0) return;
   float unit = 1 / kept_mass();

@@ -32,6 +32,9 @@ struct Span {
 // What the scan records about a tile besides its maximum.
 enum Detail { kNothing, kMass, kBestId };
 
+// What an edit may do to the logits of a span.
+enum Reach { kUntouched, kLowered, kChanged };
+
 // How to sample a row. Layers fill in the first group; `complete_plan` derives the second.
 struct Plan {
   unsigned long long seed;
@@ -82,12 +85,14 @@ struct Layer {
   // One thread: writes the layer's part of the plan.
   static INLINE void configure(const Row&, Plan&) {}
 
-  // Editing and masking layers: one whole warp on one tile, each lane for the span from `id` on.
-  // `prefetch` runs a few tiles ahead of the other two, and asks for what they will read.
-  static INLINE void prefetch(const Row&, int id) {}
+  // Editing and masking layers: any thread by itself, for the span from `id` on.
   static INLINE void edit(const Row&, int id, Span&) {}
+  // What `edit` may do there. It is called only where that can matter.
+  static INLINE Reach reach(const Row&, int id) { return kChanged; }
   // Bit j bans token `id + j`. Bits from 8 on are ignored.
   static INLINE unsigned banned(const Row&, int id) { return 0; }
+  // Asks for the memory that `edit` or `banned` will soon read.
+  static INLINE void prefetch(const Row&, int id) {}
 
   // Filters, the whole block: narrows the kept set (see view.cuh).
   static INLINE void filter(const Row&) {}
@@ -108,6 +113,7 @@ constexpr unsigned kAllLanes = 0xffffffffu;
 // The whole block: zeroes a table. Every table is aligned and padded to 16 bytes.
 template <class T, int N>
 INLINE void clear_table(T (&table)[N]) {
+#pragma unroll 1
   for (int i = threadIdx.x; i < (sizeof(table) + 15) / 16; i += kThreads)
     reinterpret_cast<uint4*>(table)[i] = {0, 0, 0, 0};
 }

@@ -3,6 +3,16 @@
 constexpr int kListSize = 512;  // candidates that are ranked by comparing all pairs
 constexpr int kBins = 2048;
 constexpr int kCoarseBins = 256;
+constexpr int kRoundTiles = 64;  // whose spans fit `Shared::list.spans`
+static_assert(kListSize <= kThreads && kTile <= kThreads && kCoarseBins <= kThreads);
+
+// Each thread looks after this many consecutive tiles. Loops with constant bounds matter here: one
+// block selects while the rest of the GPU waits, and each branch costs it as much as a shuffle.
+constexpr int kOwn = (kMaxTiles + kThreads - 1) / kThreads;
+INLINE int own_tile(int i) { return threadIdx.x * kOwn + i; }
+
+// A weight in fixed point. Sums of these are exact, so they do not depend on their order.
+using Fixed = unsigned long long;
 
 struct alignas(8) Summary {
   float top;   // the tile's maximum
@@ -21,6 +31,7 @@ struct View {
   unsigned edits;
   float top;      // the maximum before any narrowing; weights are relative to it
   float scale;    // as in `Plan`
+  bool direct;    // the logits are aligned, and no layer edits them
   bool narrowed;  // `Kept` removes something
   bool measured;  // `Shared::tiles` holds each tile's kept maximum and kept mass
 };
@@ -46,23 +57,30 @@ struct Shared {
   Kept kept;
   Found found;
   Token drawn;
+  RandomBits first_bits;  // of the row's first draw
   bool last_block;
-  int gathered;
+  int gathered, spans_listed;
+  float bound;
   double partial[kWarps];
-  unsigned chosen_tiles[(kMaxTiles + 31) / 32];
+  Fixed warp_totals[kWarps];
+  alignas(16) unsigned coarse[kCoarseBins];  // all 0 between uses
   union {
     struct {
-      unsigned low[kBins], high[kBins];  // halves of 64-bit sums
+      unsigned low[kBins], high[kBins];  // halves of `Fixed` sums
     } histogram;
     struct {
-      long long key[kListSize];  // as gathered
+      alignas(16) long long key[kListSize];  // as gathered
       float value[kListSize];
-      Token token[kListSize];  // in rank order
-      float weight[kListSize];
-      unsigned coarse[kCoarseBins];
+      union {
+        int spans[kRoundTiles * 32];  // while gathering
+        struct {
+          Token token[kListSize];  // in rank order
+          float weight[kListSize];
+        };
+      };
     } list;
   };
-  Summary tiles[kMaxTiles];
+  alignas(16) Summary tiles[kOwn * kThreads];  // empty beyond the row's last
   unsigned short listed[kMaxTiles];
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
@@ -128,6 +146,33 @@ INLINE T block_sum(T x) {
   return warp_sum(across_warps(warp_sum(x), T(0)));
 }
 
+// The outcome of `pick`, for one thread.
+struct Pick {
+  bool mine;   // for exactly one thread, unless the total is 0
+  Fixed rest;  // how far into this thread's term the point lies
+  Fixed total;
+};
+
+// The whole block: lays the threads' terms end to end, and finds the one that holds the point at
+// `fraction` of their total; with `below`, the last point short of that. The block must pass a
+// barrier before it calls this again.
+INLINE Pick pick(Fixed term, double fraction, bool below = false) {
+  Fixed* totals = shared().warp_totals;
+  Fixed through = warp_inclusive_sum(term);
+  if (lane() == 31) totals[warp()] = through;
+  __syncthreads();
+  // The lower half of a warp sums all warps, and the upper half the earlier ones.
+  static_assert(kWarps == 16);
+  Fixed sum = lane() < 16 + warp() ? totals[lane() % 16] : 0;
+#pragma unroll
+  for (int distance = 8; distance; distance /= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  Fixed other = __shfl_xor_sync(kAllLanes, sum, 16);
+  Fixed total = lane() < 16 ? sum : other, before = (lane() < 16 ? other : sum) + through - term;
+  double place = fraction * double(total);
+  Fixed point = min(below ? Fixed(fmax(ceil(place) - 1, 0.0)) : Fixed(place), total - 1);
+  return {point - before < term, point - before, total};
+}
+
 // One warp: among n terms >= 0, finds the last positive one whose predecessors sum to less than
 // (if `strict`) or at most `fraction * total + offset`. Each round narrows the range 32-fold.
 template <class Term>
@@ -137,7 +182,7 @@ INLINE Found warp_find(int n, Term term, double fraction, double offset, bool st
     int run = (end - found.index + 31) / 32 | 1;  // odd, to spread over the memory banks
     int begin = found.index + lane() * run, stop = min(begin + run, end);
     double sum = 0;
-#pragma unroll 4
+#pragma unroll 1
     for (int i = begin; i < stop; ++i) sum += term(i);
     double through = warp_inclusive_sum(sum), before = found.before + (through - sum);
     if (found.total < 0) {
@@ -157,19 +202,6 @@ INLINE Found warp_find(int n, Term term, double fraction, double offset, bool st
   }
 }
 
-// One warp: `warp_find` over floats in shared memory, with the result in `Shared::found`.
-NOINLINE void find_in_floats(int byte, int stride, int n, double fraction, double offset,
-                             bool strict) {
-  const float* terms = reinterpret_cast<const float*>(shared_memory + byte);
-  Found found = warp_find(n, [&](int i) { return terms[i * stride]; }, fraction, offset, strict);
-  if (lane() == 0) shared().found = found;
-  __syncwarp();
-}
-
-INLINE int shared_offset(const void* pointer) {
-  return static_cast<const char*>(pointer) - shared_memory;
-}
-
 // The whole block: what warp 0 has just found.
 INLINE Found share_found() {
   __syncthreads();
@@ -178,9 +210,12 @@ INLINE Found share_found() {
   return found;
 }
 
-// The whole block, once the terms are visible to it: `warp_find` over floats in shared memory.
-INLINE Found block_find(const float* terms, int stride, int n, double fraction, double offset,
-                        bool strict) {
-  if (warp() == 0) find_in_floats(shared_offset(terms), stride, n, fraction, offset, strict);
+// The whole block, once the terms are visible to it: `warp_find` over an array of floats.
+NOINLINE Found block_find(const float* terms, int stride, int n, double fraction, double offset,
+                          bool strict) {
+  if (warp() == 0) {
+    Found found = warp_find(n, [&](int i) { return terms[i * stride]; }, fraction, offset, strict);
+    if (lane() == 0) shared().found = found;
+  }
   return share_found();
 }

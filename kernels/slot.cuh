@@ -41,7 +41,7 @@ INLINE void store_state() {
 
 // Any thread: where the sum of log-probs before the output's token n is kept, for `rewind`.
 INLINE float& sum_before(const Row& row, int n) {
-  return row.tables().core.sums[n % kRewindWindow];
+  return row.tables().core.sums[unsigned(n) % kRewindWindow];
 }
 
 // One thread: the sequence, whose tokens are in place, now ends at `length`.
@@ -53,26 +53,28 @@ INLINE void set_length(Row& row, int length, int last_token) {
   core.sums_from = max(min(core.sums_from, n), n - kRewindWindow);
 }
 
-// The whole block: adds a token to a running request, and stores the state. Only warp 0 may read
-// the finish reason afterwards.
+// The whole block: adds a token to a running request, and stores the state. Other warps than 0
+// may read the state again only after a barrier.
 INLINE void advance(int token, float log_prob) {
   Row& row = shared().row;
-  int from = row.length();
+  auto core = row.state.core;
   __syncthreads();
   if (threadIdx.x == 0) {
-    auto& core = row.state.core;
-    row.tokens()[from] = token;
+    row.tokens()[core.length] = token;
     if (core.logprobs >= 0) sum_before(row, row.generated()) = core.cum_log_prob;
-    core.cum_log_prob += log_prob;
-    set_length(row, from + 1, token);
+    row.state.core.cum_log_prob = core.cum_log_prob + log_prob;
+    set_length(row, core.length + 1, token);
+    if (core.length + 1 >= row.max_seq_len) row.state.core.finish = kLength;
   }
-  __syncthreads();
-  observe_layers(row, from, from + 1);
-  if (warp() == 0) {
-    int reason = finish_reason(row, from + 1);
-    if (lane() == 0) row.state.core.finish = reason;
-    store_state();
+  if (core.uses & (kObservingLayers | kFinishingLayers)) {
+    __syncthreads();
+    if (core.uses & kObservingLayers) observe_layers(row, core.length, core.length + 1);
+    if (warp() == 0) {
+      int reason = finish_reason(row, core.length + 1);
+      if (lane() == 0) row.state.core.finish = reason;
+    }
   }
+  if (warp() == 0) store_state();
 }
 
 // The whole block: ends a running request with an error, and stores the state.

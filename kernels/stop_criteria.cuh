@@ -4,6 +4,7 @@ struct StopCriteriaLayer : Layer {
     const auto& state = row.state.stop_criteria;
     int token = row.token(length - 1);
     bool ends = false;
+#pragma unroll 1
     for (int i = lane(); i < state.count; i += 32)
       ends |= row.tables().stop_criteria.end_ids[i] == token;
     if (__any_sync(kAllLanes, ends)) return kEndId;

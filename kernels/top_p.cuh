@@ -21,6 +21,7 @@ struct TopPSamplingLayer : Layer {
       publish(state.decays_from, 0);
       from = 0;
     }
+#pragma unroll 1
     for (int position = max(from, prompt) + threadIdx.x; position < to; position += kThreads)
       if (row.token(position) == state.reset_id)
         atomicMax(&state.decays_from, position + 1 - prompt);

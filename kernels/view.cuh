@@ -8,46 +8,43 @@ INLINE Weigher view_weigher() { return Weigher(shared().view.top, shared().view.
 
 // Starts a view from the scan's summaries, with every token kept. Returns the row's maximum (a NaN
 // if there is one), and with `kBestId` the lowest id that has it.
-NOINLINE Token open_view(const Logit* logits, unsigned edits, float scale, Detail detail,
-                         const Summary* summaries) {
+INLINE Token open_view(const Logit* logits, unsigned edits, float scale, Detail detail,
+                       const Summary* summaries) {
   Shared& sh = shared();
-  int tiles = sh.row.tiles;
-  Token best = {-INF, kIntMax};
-  __syncthreads();
-#pragma unroll 2
-  for (int t = threadIdx.x; t < tiles; t += kThreads) {
-    Summary summary = global(summaries)[t];
-    sh.tiles[t] = summary;
-    if (summary.top > best.value) best.id = __float_as_int(summary.mass);
-    best.value = max_nan(best.value, summary.top);
+  Summary own[kOwn];
+  float top = -INF;
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    own[i] = {-INF, 0};
+    if (own_tile(i) < sh.row.tiles) own[i] = global(summaries)[own_tile(i)];
+    top = max_nan(top, own[i].top);
   }
-  float top = block_max(best.value);
+  top = block_max(top);
   if (threadIdx.x == 0) {
-    sh.view = {logits, edits, top, scale, false, detail == kMass};
+    sh.view = {logits, edits, top, scale, !edits && is_aligned(logits), false, detail == kMass};
     sh.kept = {{-INF, kIntMax}, -1, 0, 0, -INF, {INF, 0}};
   }
-  if (detail == kBestId) return {top, block_min(best.value == top ? best.id : kIntMax)};
-  if (detail == kMass) {
-    Weigher weigher(top, scale);
-    for (int t = threadIdx.x; t < tiles; t += kThreads)
-      sh.tiles[t].mass *= weigher(sh.tiles[t].top);
+  if (threadIdx.x < kCoarseBins) sh.coarse[threadIdx.x] = 0;
+  Weigher weigher(top, scale);
+  int best = kIntMax;
+#pragma unroll
+  for (int i = kOwn - 1; i >= 0; --i) {
+    if (own[i].top == top) best = __float_as_int(own[i].mass);
+    sh.tiles[own_tile(i)] = {own[i].top, own[i].mass * weigher(own[i].top)};
   }
+  if (detail == kBestId) return {top, block_min(best)};
   __syncthreads();
   return {top, -1};
 }
 
 // Any thread: whether the token (z, id) ranks at or before `place`.
 INLINE bool ranks_within(float z, int id, Token place) {
-  return z > place.value || (z == place.value && id <= place.id);
+  return (z > place.value) | ((z == place.value) & (id <= place.id));
 }
 
-// One whole warp: a tile as the view shows it, with -inf for every token that is out.
-NOINLINE Span read_span(int id) {
-  const Shared& sh = shared();
-  Span span = unpack(load_span(sh.view.logits, sh.row.vocab, id));
-  if (sh.view.edits) span = apply_edits(span, sh.view.edits, id);
-  if (!sh.view.narrowed) return span;
-  Kept kept = sh.kept;
+// Any thread: a span with -inf for every token that is out.
+NOINLINE Span narrowed_span(Span span, int id) {
+  Kept kept = shared().kept;
   if (kept.last.value > -INF) {
 #pragma unroll
     for (int j = 0; j < kSpan; ++j)
@@ -71,6 +68,13 @@ NOINLINE Span read_span(int id) {
   return span;
 }
 
+// Any thread: a span as the view shows it.
+INLINE Span read_span(int id) {
+  const View& view = shared().view;
+  Span span = edited_span(view.logits, view.edits, id);
+  return view.narrowed ? narrowed_span(span, id) : span;
+}
+
 // Any thread: the weights of a span of the view.
 INLINE Span kept_weights(const Span& span, int id, const Weigher& weigher) {
   const Kept& kept = shared().kept;
@@ -85,11 +89,27 @@ INLINE Span kept_weights(const Span& span, int id, const Weigher& weigher) {
 
 INLINE int span_id(int tile) { return tile * kTile + lane() * kSpan; }
 
-// One whole warp: asks for the listed tiles `begin`, `begin + kWarps` and so on below `end`.
-NOINLINE void prefetch_listed(int begin, int end) {
+// One whole warp: the first ids of its spans of the listed tiles `i`, `i + kWarps` and so on. Those
+// from `end` on repeat the last.
+INLINE void listed_ids(int i, int end, int (&ids)[kAhead]) {
+#pragma unroll
+  for (int u = 0; u < kAhead; ++u) ids[u] = span_id(shared().listed[min(i + u * kWarps, end - 1)]);
+}
+
+// Any thread: spans of an aligned view, as they are stored and not trimmed.
+INLINE Batch load_stored(const int (&ids)[kAhead]) {
+  Batch batch;
+#pragma unroll
+  for (int u = 0; u < kAhead; ++u)
+    batch.of[u] = load_aligned<false>(shared().view.logits, shared().row.vocab, ids[u]);
+  return batch;
+}
+
+// One whole warp: asks for the same tiles as `listed_ids`.
+NOINLINE void prefetch_listed(int i, int end) {
   const Shared& sh = shared();
 #pragma unroll 1
-  for (int i = begin; i < end; i += kWarps)
+  for (end = min(end, i + kAhead * kWarps); i < end; i += kWarps)
     prefetch_tile(sh.view.logits, sh.row.vocab, sh.view.edits, span_id(sh.listed[i]));
 }
 
@@ -97,69 +117,98 @@ NOINLINE void prefetch_listed(int begin, int end) {
 // `visit(span, id)` for each, with every lane's span of the view and its first id. No barrier.
 template <class Visit>
 INLINE void visit_listed(int begin, int end, Visit visit) {
-  constexpr int kReach = (kAhead + 1) * kWarps;
+  const Shared& sh = shared();
+  bool direct = sh.view.direct, narrowed = sh.view.narrowed;
+  int vocab = sh.row.vocab;
 #pragma unroll 1
-  for (int i = begin + warp(), ahead = i + kWarps; i < end; ahead = i + kReach, i += kWarps) {
-    if (ahead < end) prefetch_listed(ahead, min(i + kReach, end));
-    int id = span_id(shared().listed[i]);
-    visit(read_span(id), id);
+  for (int i = begin + warp(); i < end;) {
+    Batch batch = {};
+    if (direct) {
+      int ids[kAhead];
+      listed_ids(i, end, ids);
+      batch = load_stored(ids);
+    } else {
+      prefetch_listed(i, end);
+    }
+    // Not unrolled, to keep the code small: the batch moves up through its registers instead.
+#pragma unroll 1
+    for (int stop = min(i + kAhead * kWarps, end); i < stop; i += kWarps) {
+      int id = span_id(sh.listed[i]);
+      Span span = unpack(batch.of[0]);
+      if (!direct | (id + kSpan > vocab)) span = edited_span(sh.view.logits, sh.view.edits, id);
+#pragma unroll
+      for (int u = 1; u < kAhead; ++u) batch.of[u - 1] = batch.of[u];
+      if (narrowed) span = narrowed_span(span, id);
+      visit(span, id);
+    }
   }
 }
 
-// Lists, in id order, the tiles that may hold a kept token of at least `floor`, and returns their
-// number. With `clear_others`, the rest lose their mass.
+// Lists the tiles that may hold a kept token of at least `floor`, in an order that does not depend
+// on timing, and returns their number. With `clear_others`, the rest lose their mass.
 NOINLINE int list_tiles(float floor, bool clear_others = false) {
   Shared& sh = shared();
-  int tiles = sh.row.tiles, groups = (tiles + 31) / 32;
+  Token last = sh.kept.last;
+  int clipped_tile = sh.kept.clipped_id >> 8, place = 0, count = 0;
   floor = fmaxf(fmaxf(floor, sh.kept.floor), -kFloatMax);
-  for (int group = warp(); group < groups; group += kWarps) {
-    int t = group * 32 + lane();
-    bool chosen = false;
-    if (t < tiles) {
-      float top = sh.tiles[t].top;
-      chosen = top >= floor &&
-               (ranks_within(top, t * kTile, sh.kept.last) || t == sh.kept.clipped_id >> 8);
-      if (!chosen && clear_others) sh.tiles[t].mass = 0;
-    }
-    unsigned bits = __ballot_sync(kAllLanes, chosen);
-    if (lane() == 0) sh.chosen_tiles[group] = bits;
+  bool chosen[kOwn];
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    int t = own_tile(i);
+    float top = sh.tiles[t].top;
+    chosen[i] = (top >= floor) & (ranks_within(top, t * kTile, last) | (t == clipped_tile));
+    if (!chosen[i] & clear_others) sh.tiles[t].mass = 0;
+    unsigned bits = __ballot_sync(kAllLanes, chosen[i]);
+    place += __popc(bits & ((1u << lane()) - 1));
+    count += __popc(bits);
   }
+  int* counts = reinterpret_cast<int*>(sh.partial);
+  if (lane() == 0) counts[warp()] = count;
   __syncthreads();
-  auto chosen_before = [&](int group) {
-    int count = 0;
-    for (int g = lane(); g < group; g += 32) count += __popc(sh.chosen_tiles[g]);
-    return __reduce_add_sync(kAllLanes, count);
-  };
-  for (int group = warp(); group < groups; group += kWarps) {
-    unsigned bits = sh.chosen_tiles[group];
-    int place = chosen_before(group) + __popc(bits & ((1u << lane()) - 1));
-    if (bits >> lane() & 1) sh.listed[place] = group * 32 + lane();
-  }
-  int count = chosen_before(groups);
+  count = lane() < kWarps ? counts[lane()] : 0;
+  int sums = __reduce_add_sync(kAllLanes, count << 16 | (lane() < warp() ? count : 0));
+  place += sums & 0xffff;
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i)
+    if (chosen[i]) sh.listed[place++] = own_tile(i);
   __syncthreads();
-  return count;
+  return sums >> 16;
 }
 static_assert(kTile == 1 << 8);
 
-// Brings every tile's mass up to date with the kept set, and the maximum of each that has any.
-NOINLINE void measure() {
+NOINLINE void measure_tiles() {
   Shared& sh = shared();
-  if (sh.view.measured) return;
   Weigher weigher = view_weigher();
-  visit_listed(0, list_tiles(-INF, true), [&](const Span& span, int id) {
+  int tiles = list_tiles(-INF, true);
+  if (threadIdx.x == 0) sh.view.measured = true;
+  visit_listed(0, tiles, [&](const Span& span, int id) {
     Summary summary = {warp_max(span_max(span)),
                        warp_sum(span_sum(kept_weights(span, id, weigher)))};
-    if (lane() == 0) sh.tiles[id / kTile] = summary;
+    if (lane() == 0) sh.tiles[unsigned(id) / kTile] = summary;
   });
-  publish(sh.view.measured, true);
+  __syncthreads();
+}
+
+// Brings every tile's mass up to date with the kept set, and the maximum of each that has any.
+INLINE void measure() {
+  if (!shared().view.measured) measure_tiles();
+}
+
+// The mass of the tiles whose maximum is at least `floor`.
+INLINE float mass_of_tiles(float floor) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    Summary tile = shared().tiles[own_tile(i)];
+    sum += tile.top >= floor ? tile.mass : 0;
+  }
+  return block_sum(sum);
 }
 
 // The weight of the whole kept set.
 NOINLINE double kept_mass() {
   measure();
-  double sum = 0;
-  for (int t = threadIdx.x; t < shared().row.tiles; t += kThreads) sum += shared().tiles[t].mass;
-  return block_sum(sum);
+  return mass_of_tiles(-INF);
 }
 
 template <class Change>

@@ -41,6 +41,7 @@ class Slots:
         self.layers: list[BaseSamplingLayer] = []
         self.layout = Layout()
         self._core = self.layout.add("core", CORE_FIELDS, CORE_TABLES)
+        self.fresh_seeds = _fresh_seeds  # ranks that share a vocabulary replace it
         self._live: set[int] = set()
         self._seeds: dict[int, int] = {}
         self._uses: dict[int, int] = {}
@@ -126,6 +127,8 @@ class Slots:
             raise TypeError(f"params must hold SamplingParams, not {type(params).__name__}")
         if params.logprobs:
             self.capacity.require("max_logprobs", params.logprobs, f"logprobs={params.logprobs}")
+        if (width := params.beam_width) > 1:
+            self.capacity.require("max_beam_width", width, f"beam_width={width}")
         request, uses = Request(bytearray(self.layout.state_bytes), []), 0
         for values_of, bit, pack in self._packers:
             if (values := values_of(params)) is not None:
@@ -150,8 +153,8 @@ class Slots:
             return sums.detach().float()
         values = [float(value) for value in sums]
         for value in values:
-            if value != -math.inf and not abs(value) <= FLOAT32_MAX:
-                raise ValueError(f"cum_log_probs must be finite or -inf, not {value}")
+            if value > FLOAT32_MAX or -math.inf < value < -FLOAT32_MAX:
+                raise ValueError(f"cum_log_probs must be sums of log-probs in float32, not {value}")
         return values
 
     def setup(
@@ -178,7 +181,7 @@ class Slots:
 
         # Nothing below fails on bad input, so a refused call has changed nothing.
         unseeded = sum(p.seed is None for p in each)
-        fresh = iter(_fresh_seeds(unseeded) if unseeded else ())
+        fresh = iter(self.fresh_seeds(unseeded) if unseeded else ())
         requests, lengths = [], prompt_rows.lengths()
         for row, (slot, p) in enumerate(zip(slots, each, strict=True)):
             shared, self._uses[slot] = packed[id(p)]

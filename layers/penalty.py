@@ -1,5 +1,6 @@
 """The repetition, presence and frequency penalties."""
 
+from array import array
 from collections.abc import Sequence
 
 import torch
@@ -33,7 +34,10 @@ class PenaltyLayer(BaseSamplingLayer):
         "repetition": torch.float32,
         "presence": torch.float32,
         "frequency": torch.float32,
-        "counts_prompt": torch.int32,
+        "inverse": torch.float32,  # of the repetition penalty
+        "counts_prompt": torch.bool,
+        "raises": torch.bool,  # whether any logit may rise
+        "extreme": torch.bool,  # whether the kernels' quick arithmetic could overflow
     }
     _source = "penalty.cuh"
 
@@ -52,15 +56,20 @@ class PenaltyLayer(BaseSamplingLayer):
         }
 
     def pack(self, params: SamplingParams) -> Values:
-        if params.repetition_penalty == 1 and not (
-            params.presence_penalty or params.frequency_penalty
-        ):
+        repetition = params.repetition_penalty
+        presence, frequency = params.presence_penalty, params.frequency_penalty
+        if repetition == 1 and not (presence or frequency):
             return None
+        (repetition,) = array("f", [max(repetition, _LEAST_FLOAT32)])
+        extreme = not 1e-6 < repetition < 1e6 or max(abs(presence), abs(frequency)) > 1e20
         return {
-            "repetition": max(params.repetition_penalty, _LEAST_FLOAT32),
-            "presence": params.presence_penalty,
-            "frequency": params.frequency_penalty,
+            "repetition": repetition,
+            "presence": presence,
+            "frequency": frequency,
+            "inverse": 0 if extreme else 1 / repetition,
             "counts_prompt": params.penalize_prompt,
+            "raises": repetition < 1 or presence < 0 or frequency < 0,
+            "extreme": extreme,
         }
 
     def _recount_full(self, counts: Tensor, full: Tensor, slots: Tensor, ids: Tensor) -> None:
@@ -92,7 +101,7 @@ class PenaltyLayer(BaseSamplingLayer):
         slots, ids = keys // width, keys % width
         entries = table[slots, ids].long()
         if change.prompt:
-            counted = self.state.counts_prompt[slots] > 0
+            counted = self.state.counts_prompt[slots]
             entries, added = torch.where(counted, 0, _IN_PROMPT), added * counted
         counts = (entries & _MOST_COUNTED) + (-added if change.taken_back else added)
         if change.taken_back:

@@ -247,4 +247,5 @@ inline bool arrive_last(unsigned* counter, unsigned expected) {
   return *counter == 0;
 }
 inline void prefetch(const void*) {}
+inline void prefetch_l2(const void*) {}
 inline void await_predecessor() {}
