@@ -1,16 +1,27 @@
 """The layers of a default decoder."""
 
 from decoding.capacity import Capacity
+from decoding.layers.allowed_ids import AllowedIdsLayer
+from decoding.layers.bad_words import BadWordsLayer
 from decoding.layers.base import LayerFactory
 from decoding.layers.bias import DenseBiasLayer, LogitBiasLayer
+from decoding.layers.dry import DryLayer
+from decoding.layers.epsilon_cutoff import EpsilonCutoffLayer
+from decoding.layers.eta_cutoff import EtaCutoffLayer
 from decoding.layers.min_p import LateMinPLayer, MinPLayer
 from decoding.layers.min_tokens import MinTokensLayer
+from decoding.layers.no_repeat_ngram import NoRepeatNgramLayer
 from decoding.layers.penalty import PenaltyLayer
 from decoding.layers.stop_criteria import StopCriteriaLayer
+from decoding.layers.stop_words import StopWordsLayer
 from decoding.layers.temperature import TemperatureLayer
+from decoding.layers.thinking_budget import ThinkingBudgetLayer
 from decoding.layers.token_bitmask import TokenBitmaskLayer
 from decoding.layers.top_k import TopKSamplingLayer
+from decoding.layers.top_n_sigma import TopNSigmaLayer
 from decoding.layers.top_p import TopPSamplingLayer
+from decoding.layers.typical import TypicalLayer
+from decoding.layers.xtc import XtcLayer
 
 
 def default_layers(capacity: Capacity) -> list[LayerFactory]:
@@ -19,12 +30,23 @@ def default_layers(capacity: Capacity) -> list[LayerFactory]:
         LogitBiasLayer,
         *[DenseBiasLayer] * capacity.dense_bias,
         PenaltyLayer,
+        DryLayer,
         MinTokensLayer,
+        BadWordsLayer,
+        NoRepeatNgramLayer,
+        AllowedIdsLayer,
+        ThinkingBudgetLayer,
         TokenBitmaskLayer,
         TemperatureLayer,
+        TopNSigmaLayer,
         MinPLayer,
         TopKSamplingLayer,
         TopPSamplingLayer,
         LateMinPLayer,
+        TypicalLayer,
+        EpsilonCutoffLayer,
+        EtaCutoffLayer,
+        XtcLayer,
         StopCriteriaLayer,
+        StopWordsLayer,
     ]

@@ -1,0 +1,38 @@
+"""Words that must not appear."""
+
+import torch
+from torch import Tensor
+
+from decoding.kernels.protocol import Stage
+from decoding.kernels.torch_backend import ban_
+from decoding.layers._builtin import BuiltinLayer
+from decoding.layers._words import WordTables, pack_words
+from decoding.layers.base import Tables, Values
+from decoding.params import SamplingParams
+
+
+class BadWordsLayer(BuiltinLayer):
+    """Masks the last token of each of the `bad_words` whose other tokens end the sequence."""
+
+    stage = Stage.MASK
+    fields = {"count": torch.int32, "has_phrases": torch.int32, "marks": torch.int32}
+    _source, _includes = "bad_words.cuh", ("words.cuh", "bans.cuh")
+
+    def tables(self) -> Tables:
+        return {
+            "words": (torch.int32, self.capacity.max_word_tokens),
+            "bits": (torch.int32, self.capacity.table_width // 32),
+        }
+
+    def pack(self, params: SamplingParams) -> Values:
+        if not (words := params.bad_words):
+            return None
+        has_phrases = max(map(len, words)) > 1
+        return {"has_phrases": has_phrases, **pack_words(words, "bad_words", self.capacity)}
+
+    def edit(self, logits: Tensor, slots: Tensor) -> None:
+        storage = self._slots.storage
+        words = WordTables(storage, self.state, slots)
+        every = torch.arange(len(words.rows), device=self.device)
+        banned = words.led_up_to(every, storage.core.length[slots[words.rows]])
+        ban_(logits, words.rows[banned], words.last[banned])

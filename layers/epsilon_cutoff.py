@@ -1,0 +1,31 @@
+"""Epsilon sampling: a fixed cutoff on a token's probability."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from decoding.kernels.protocol import TINY, Stage
+from decoding.layers._builtin import ROUNDING, BuiltinLayer
+from decoding.layers.base import Values
+from decoding.params import SamplingParams
+
+
+def cut_(logits: Tensor, probs: Tensor, cutoff: Tensor) -> None:
+    """Mask the tokens whose probability is below `cutoff` `[n, 1]`, but for the best."""
+    logits.masked_fill_(probs < cutoff.minimum(probs.amax(1, keepdim=True)), -math.inf)
+
+
+class EpsilonCutoffLayer(BuiltinLayer):
+    """Keeps the tokens with a probability of at least `epsilon_cutoff`, and always the best."""
+
+    stage = Stage.LATE_FILTER
+    fields = {"cutoff": torch.float32}
+    _source, _includes = "epsilon_cutoff.cuh", ("cutoff.cuh",)
+
+    def pack(self, params: SamplingParams) -> Values:
+        cutoff = params.epsilon_cutoff
+        return {"cutoff": max(cutoff * ROUNDING, TINY)} if cutoff else None
+
+    def edit(self, logits: Tensor, slots: Tensor) -> None:
+        cut_(logits, logits.softmax(1, dtype=torch.float64), self.state.cutoff[slots, None])

@@ -1,0 +1,31 @@
+"""Eta sampling: a cutoff that falls as the entropy rises."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from decoding.kernels.protocol import TINY, Stage
+from decoding.layers._builtin import ROUNDING, BuiltinLayer
+from decoding.layers.base import Values
+from decoding.layers.epsilon_cutoff import cut_
+from decoding.params import SamplingParams
+
+
+class EtaCutoffLayer(BuiltinLayer):
+    """Keeps the best tokens, and those that reach min(eta, sqrt(eta) * exp(-entropy))."""
+
+    stage = Stage.LATE_FILTER
+    fields = {"cutoff": torch.float32, "root": torch.float32}
+    _source, _includes = "eta_cutoff.cuh", ("entropy.cuh", "cutoff.cuh")
+
+    def pack(self, params: SamplingParams) -> Values:
+        if not (eta := params.eta_cutoff):
+            return None
+        return {"cutoff": max(eta * ROUNDING, TINY), "root": math.sqrt(eta)}
+
+    def edit(self, logits: Tensor, slots: Tensor) -> None:
+        probs = logits.softmax(1, dtype=torch.float64)
+        entropy = torch.special.entr(probs).sum(1, keepdim=True)
+        adaptive = self.state.root[slots, None] * (-entropy).exp()
+        cut_(logits, probs, adaptive.minimum(self.state.cutoff[slots, None]))
