@@ -1,0 +1,78 @@
+// The start of every stateless operator: a row's parameters come from arguments, not from a slot.
+//
+// Each parameter is a column, which is a constant or a tensor with one cell per row. Lane c of a
+// warp reads column c, so that all cells travel at once.
+
+// Which row a block works on, and its place among that row's blocks.
+struct RowPart {
+  long long index;
+  int block;
+
+  INLINE explicit RowPart(int blocks) : index(blockIdx.x / blocks), block(blockIdx.x % blocks) {}
+};
+
+// A constant, or the aligned 8 bytes around a tensor's cell.
+struct Cell {
+  unsigned long long bits;
+  int shift, kind;
+
+  // Any thread: starts to load the cell.
+  INLINE Cell(const ColumnArgs& args, int column, long long index)
+      : bits(args.sources[column]), shift(0), kind(args.kinds[column]) {
+    if (kind == kConstantCell) return;
+    unsigned long long address = bits + index * args.strides[column];
+    shift = address % 8 * 8;
+    bits = *global(reinterpret_cast<const unsigned long long*>(address & ~7ull));
+  }
+
+  // An integer, or the bits of a float.
+  INLINE long long value() const {
+    long long x = bits >> shift;
+    if (kind == kFloat16Cell) return __float_as_int(half_to_float(x));
+    return kind == kBfloat16Cell ? x << 16 : kind == kInt32Cell ? int(x) : x;
+  }
+};
+
+// The cells of one row, spread over the lanes of a whole warp.
+struct Cells {
+  long long own;
+
+  INLINE long long integer(int column) const { return __shfl_sync(kAllLanes, own, column); }
+  INLINE float real(int column) const {
+    return __int_as_float(__shfl_sync(kAllLanes, int(own), column));
+  }
+};
+
+INLINE Cell load_cell(const ColumnArgs& args, long long index) {
+  return Cell(args, min(lane(), int(kColumns) - 1), index);
+}
+
+INLINE const Logit* row_logits(const ColumnArgs& args, long long index) {
+  return static_cast<const Logit*>(args.logits) + index * args.row_stride;
+}
+
+INLINE bool is_within(float x, float most) { return x >= 0 && x <= most; }
+
+// One thread: points the block's row at its logits. A row that is `skipped` has a bad parameter.
+INLINE void open_row(const ColumnArgs& args, long long index, bool skipped) {
+  Row& row = shared().row;
+  row.logits = row.reference = row_logits(args, index);
+  row.vocab = args.vocab;
+  row.tiles = (args.vocab + kTile - 1) / kTile;
+  row.skipped = skipped;
+  row.active = 0;
+}
+
+// The whole block: `scanned_last` for an operator. The counters belong to the loaded program, so
+// they start at 0 without a launch that clears them. The host lends them out (see `Counters`).
+INLINE bool arrived_last(const ScanArgs& args, long long index) {
+  static unsigned pool[kPooledCounters];
+  unsigned* counters = args.counters ? static_cast<unsigned*>(args.counters) : pool;
+  return scanned_last(counters + args.first_counter + index, args.blocks);
+}
+
+INLINE TopOutput top_output(const ScanArgs& args, long long index) {
+  int width = max(args.logprobs, 0);
+  return {static_cast<long long*>(args.top_ids) + index * width,
+          static_cast<float*>(args.top_log_probs) + index * width, width};
+}

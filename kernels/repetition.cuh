@@ -1,0 +1,28 @@
+// The edits of the stateless operators.
+
+INLINE bool is_penalty(float penalty) { return penalty > 0 && penalty <= kFloatMax; }
+
+INLINE float penalized(float z, float penalty) {
+  return z < 0 ? __fmul_rn(z, penalty) : __fdiv_rn(z, penalty);
+}
+
+// The repetition penalty, for the tokens whose bit is set in `Row::bitmask`.
+struct RepetitionLayer : Layer {
+  static INLINE void prefetch(const Row& row, int id) { ::prefetch(row.bitmask + id / 32); }
+
+  static INLINE void edit(const Row& row, int id, Span& span) {
+    unsigned seen = global(row.bitmask)[id / 32] >> id % 32 & 0xff;
+    if (!seen) return;
+#pragma unroll
+    for (int j = 0; j < kSpan; ++j)
+      if (seen >> j & 1) span.z[j] = penalized(span.z[j], row.state.repetition.penalty);
+  }
+};
+
+// Masks one token: an end id that would come too early.
+struct BannedIdLayer : Layer {
+  static INLINE unsigned banned(const Row& row, int id) {
+    unsigned place = row.state.banned_id.id - id;
+    return place < kSpan ? 1 << place : 0;
+  }
+};
