@@ -14,46 +14,66 @@ struct Drawn {
   float mass;   // of the set that it was drawn from
 };
 
+// Any thread: which of some terms holds the point `rest`, which becomes relative to that term.
+template <int N>
+INLINE int place_of(const Fixed (&terms)[N], Fixed& rest, Fixed& term) {
+  int place = 0;
+  Fixed left = rest;
+#pragma unroll
+  for (int i = 0; i < N; left -= terms[i++])
+    if (left < terms[i]) place = i, rest = left, term = terms[i];
+  return place;
+}
+
+// One whole warp: draws from one tile, into `Shared::drawn`. Weights are multiplied by `unit`.
+INLINE void draw_in_tile(int tile, double u, float unit) {
+  int id = span_id(tile);
+  Span span = read_span(id), weights = kept_weights(span, id, view_weigher());
+  Fixed terms[kSpan], sum = 0;
+#pragma unroll
+  for (int j = 0; j < kSpan; ++j) sum += terms[j] = __float2ull_rn(weights.z[j] * unit * 0x1p54f);
+  Pick token = warp_pick(sum, u);
+  int place = place_of(terms, token.rest, sum);
+  if (token.mine) shared().drawn = {element(span, place), id + place};
+}
+
 // Draws from the kept set: first a tile, then a token in it.
 NOINLINE Drawn draw_kept(double u) {
   Shared& sh = shared();
   measure();
   // Weights are relative to the row's best token. If that is out, all the others may be tiny.
-  float unit = sh.kept.first.value < INF ? 1 / fmaxf(kept_mass(), 1e-37f) : 1;
-  Fixed masses[kOwn], sum = 0;
+  float unit = sh.kept.first.value < INF ? __fdividef(1, fmaxf(kept_mass(), 1e-37f)) : 1;
+  Fixed masses[kOwn], mass = 0;
 #pragma unroll
   for (int i = 0; i < kOwn; ++i)
-    sum += masses[i] = __float2ull_rn(sh.tiles[own_tile(i)].mass * unit * 0x1p42f);
-  Pick tile = pick(sum, u);
-  if (tile.mine) {
-#pragma unroll
-    for (int i = 0; i < kOwn; tile.rest -= masses[i++])
-      if (tile.rest < masses[i])
-        sh.found.index = own_tile(i), sh.found.target = tile.rest, sh.found.term = masses[i];
-    sh.drawn = {0, -1};
+    mass += masses[i] = __float2ull_rn(sh.tiles[own_tile(i)].mass * unit * 0x1p42f);
+  if (threadIdx.x == 0) sh.drawn = {0, -1};
+  Pick tile = pick(mass, u, false, (kMaxTiles + kOwn - 1) / kOwn);
+  if (unsigned owner = __ballot_sync(kAllLanes, tile.mine)) {
+    int from = __ffs(owner) - 1, place = place_of(masses, tile.rest, mass);
+    double within = __shfl_sync(kAllLanes, double(tile.rest) / double(mass), from);
+    draw_in_tile(__shfl_sync(kAllLanes, own_tile(place), from), within, unit);
+    if (tile.mine) sh.drawn_from = __fdividef(float(tile.total) * 0x1p-42f, unit);
   }
   __syncthreads();
-  if (tile.total == 0) return {{0, -1}, 0};
-
-  int id = sh.found.index * kTile + threadIdx.x;
-  float z = -INF;
-  if (threadIdx.x < kTile && id < sh.row.vocab) {
-    z = sh.view.direct & !sh.view.narrowed ? load_value(sh.view.logits, id)
-                                           : element(read_span(id / kSpan * kSpan), id % kSpan);
-  }
-  double within = sh.found.target / sh.found.term;
-  float weight = id == sh.kept.clipped_id && z > -INF ? sh.kept.clipped_weight : view_weigher()(z);
-  if (pick(__float2ull_rn(weight * unit * 0x1p54f), within).mine) sh.drawn = {z, id};
+  Drawn drawn = {sh.drawn, sh.drawn_from};
   __syncthreads();
-  return {sh.drawn, float(tile.total) * 0x1p-42f * __fdividef(1, unit)};
+  return drawn;
 }
 
-constexpr float kListedOne = 0x1p53f;  // the best token's weight in a sum over the list
+// The whole block: `pick` over the weights of the list's first n tokens.
+INLINE Pick pick_listed(float weight, int n, double fraction, bool below) {
+  Fixed term = threadIdx.x < n ? __float2ull_rn(weight * 0x1p53f) : 0;
+  if (n > 32) return pick(term, fraction, below, n);
+  return warp() == 0 ? warp_pick(term, fraction, below) : Pick{};
+}
 
-// Draws from the first n tokens of the list. If `last_weight` is above 0, the last has that weight.
+// Draws from the first n tokens of the list, of which the first has weight 1. If `last_weight` is
+// above 0, the last has that weight.
 INLINE Token draw_listed(int n, float last_weight, double u) {
   Shared& sh = shared();
   auto& list = sh.list;
+  if (n == 1) return list.token[0];
   Token* by_id = reinterpret_cast<Token*>(list.key);
   if (threadIdx.x == 0) sh.drawn = {0, -1};
   rank_all_pairs(
@@ -62,8 +82,7 @@ INLINE Token draw_listed(int n, float last_weight, double u) {
         by_id[place] = list.token[item];
         list.value[place] = item == n - 1 && last_weight > 0 ? last_weight : list.weight[item];
       });
-  float weight = threadIdx.x < n ? list.value[threadIdx.x] : 0;
-  if (pick(__float2ull_rn(weight * kListedOne), u).mine) sh.drawn = by_id[threadIdx.x];
+  if (pick_listed(list.value[threadIdx.x], n, u, false).mine) sh.drawn = by_id[threadIdx.x];
   __syncthreads();
   return sh.drawn;
 }
@@ -178,11 +197,12 @@ INLINE float floor_from_maxima(float mass) {
 // The last of the list's first n tokens that top-p keeps, as its place and what is left for it.
 INLINE Found cut_listed(int n) {
   Shared& sh = shared();
-  float weight = threadIdx.x < n ? sh.list.weight[threadIdx.x] : 0;
-  Pick last = pick(__float2ull_rn(weight * kListedOne), top_p_share(), true);
-  if (last.mine) sh.found = {int(threadIdx.x), 0, weight, float(last.rest + 1) / kListedOne};
+  if (n == 0) return {-1};
+  float weight = sh.list.weight[threadIdx.x];
+  Pick last = pick_listed(weight, n, top_p_share(), true);
+  if (last.mine) sh.found = {int(threadIdx.x), 0, weight, float(last.rest + 1) * 0x1p-53f};
   __syncthreads();
-  return last.total ? sh.found : Found{-1};
+  return sh.found;
 }
 
 // Narrows the kept set to the nucleus. `drawn`, unless its id is -1, has been accepted already, and
@@ -191,8 +211,7 @@ NOINLINE void keep_top_p(Token drawn) {
   Shared& sh = shared();
   double mass = kept_mass(), target = top_p_share() * mass;
   // Most nuclei are a few tokens.
-  int n = list_through({bound_rank(kRoundTiles - 16), kIntMax});
-  Found found = block_find(sh.list.weight, 1, max(n, 0), 0, target, true);
+  Found found = block_find(sh.list.weight, 1, max(list_leaders(48), 0), 0, target, true);
   Cut cut = {sh.list.token[max(found.index, 0)], float(target - found.before)};
   if (found.total < target)
     cut = find_cut(target, true, fmaxf(floor_for_mass(mass - target), floor_from_maxima(target)));
@@ -238,7 +257,7 @@ NOINLINE Token choose_filtered() {
       n = last.index + 1;
       last_weight = clipped_weight(last.target, last.term, n == 1);
     }
-    if (n == 0) return {0, -1};
+    if (unsigned(n - 1) >= kListSize) return {0, -1};
     if (late || plan.needs_final) keep_through(sh.list.token[n - 1], last_weight);
     if (!late) return draw_listed(n, last_weight, uniform(sh.first_bits.first));
   } else if (tries_rejection(sh.row)) {
@@ -247,7 +266,7 @@ NOINLINE Token choose_filtered() {
     return token.id >= 0 ? token : draw_kept(uniform(row_random(kDraw).first)).token;
   } else {
     if (plan.top_k) {
-      Token last = find_cut(plan.top_k, false, bound_rank(plan.top_k)).token;
+      Token last = find_rank(plan.top_k);
       if (last.id >= 0) keep_through(last);
     }
     if (plan.top_p < 1) keep_top_p({0, -1});

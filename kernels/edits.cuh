@@ -2,17 +2,23 @@
 // generated: each calls its argument with (bit, name, struct) for every such layer, in order.
 // Any thread may call these functions; `edits` has a bit for each layer that acts.
 
-// Asks for a span's logits, and for what the layers will read.
-NOINLINE void prefetch_tile(const Logit* logits, int vocab, unsigned edits, int id) {
+// Asks for what the layers will read to edit some spans.
+template <int N>
+INLINE void prefetch_edits(unsigned edits, const int (&ids)[N]) {
   const Row& row = shared().row;
-  if (id < vocab) prefetch(logits + id);
-#define PREFETCH(bit, name, L) \
-  if (edits >> bit & 1) L::prefetch(row, id);
-  EDIT_LAYERS(PREFETCH)
-  if (edits & kMaskLayers) {
-    MASK_LAYERS(PREFETCH)
+#define PREFETCH(bit, name, L)                                              \
+  if (edits >> bit & 1) {                                                   \
+    _Pragma("unroll") for (int u = 0; u < N; ++u) L::prefetch(row, ids[u]); \
   }
+  EDIT_LAYERS(PREFETCH)
 #undef PREFETCH
+}
+
+// Asks for a span's logits, and for what the edits will read.
+NOINLINE void prefetch_tile(const Logit* logits, int vocab, unsigned edits, int id) {
+  if (id < vocab) prefetch(logits + id);
+  int ids[] = {id};
+  prefetch_edits(edits, ids);
 }
 
 // For a batch of spans, the `Reach` of all edits together: bit u of `lowered` or of `changed`.
@@ -55,6 +61,19 @@ INLINE void apply_mask(Span& span, unsigned banned) {
 #pragma unroll
   for (int j = 0; j < kSpan; ++j)
     if (banned >> j & 1) span.z[j] = min_nan(span.z[j], -INF);
+}
+
+INLINE void apply_mask(Packed& packed, unsigned banned) {
+  banned &= 0xff;
+#pragma unroll
+  for (int w = 0; w < kSpanWords; ++w) {
+    unsigned& word = packed.word[w];
+    if (kPerWord == 1) {
+      if (banned >> w & 1) word = __float_as_uint(min_nan(__uint_as_float(word), -INF));
+    } else {  // the two bits become the signs of two infinities
+      word = min_nan_pairs(word, kAbsent & (banned * 0x8001 << (15 - 2 * w) | 0x7fff7fff));
+    }
+  }
 }
 
 // A span of logits after the edits. Masks come last, so that no edit can undo one.

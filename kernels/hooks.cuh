@@ -60,18 +60,26 @@ INLINE void reset_layers(Row& row) {
   __syncthreads();
 }
 
-#define OBSERVES(bit, name, L) | (&L::observe != &Layer::observe) << bit
 #define FINISHES(bit, name, L) | (&L::finish != &Layer::finish) << bit
-constexpr unsigned kObservingLayers = 0 LAYERS(OBSERVES), kFinishingLayers = 0 LAYERS(FINISHES);
-#undef OBSERVES
+constexpr unsigned kFinishingLayers = 0 LAYERS(FINISHES);
 #undef FINISHES
+
+// Any thread: whether any layer wants to know of the request's tokens.
+INLINE bool is_observed(const Row& row) {
+  unsigned layers = 0;
+#define OBSERVES(bit, name, L) \
+  if constexpr (&L::observe != &Layer::observe) layers |= L::observes(row) << bit;
+  LAYERS(OBSERVES)
+#undef OBSERVES
+  return row.state.core.uses & layers;
+}
 
 // The whole block, with a barrier after it.
 NOINLINE void observe_layers(Row&, int from, int to) {
   Row& row = shared().row;  // the same, but known to lie in shared memory
   unsigned uses = row.state.core.uses;
 #define OBSERVE(bit, name, L) \
-  if (uses >> bit & 1) L::observe(row, from, to);
+  if (uses >> bit & 1 && L::observes(row)) L::observe(row, from, to);
   LAYERS(OBSERVE)
 #undef OBSERVE
   __syncthreads();

@@ -27,6 +27,25 @@ INLINE float min_nan(float a, float b) {
   return a;
 }
 
+// The same for each half of two words that hold 16-bit logits.
+INLINE unsigned max_nan_pairs(unsigned a, unsigned b) {
+  if (kDtype == kFloat16) {
+    asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
+INLINE unsigned min_nan_pairs(unsigned a, unsigned b) {
+  if (kDtype == kFloat16) {
+    asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
 INLINE float half_to_float(unsigned short bits) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
@@ -62,10 +81,6 @@ INLINE void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-INLINE void prefetch_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // Counts one arrival out of `expected`, and resets the counter on the last. Whatever a block wrote
 // before it arrived is visible to the block that arrives last.
 INLINE bool arrive_last(unsigned* counter, unsigned expected) {
@@ -77,8 +92,9 @@ INLINE bool arrive_last(unsigned* counter, unsigned expected) {
   return before == expected - 1;
 }
 
-// Every kernel calls this before it touches global memory. From compute capability 9.0 on, kernels
-// are launched while their predecessor in the stream still runs, and wait here for all its writes.
+// Every kernel calls this before it writes, or relies on what it reads. From compute capability 9.0
+// on, kernels are launched while their predecessor in the stream still runs, and wait here for all
+// its writes.
 INLINE void await_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

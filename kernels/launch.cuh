@@ -7,14 +7,19 @@ struct Place {
   INLINE explicit Place(int blocks) : index(blockIdx.x / blocks), block(blockIdx.x % blocks) {}
 };
 
-// Thread 0, after `open_slot`: gives the row its inputs, and plans its step.
-INLINE void open_inputs(const RowArgs& args, long long index, bool wants_probs) {
+// Thread 0: gives the row its inputs.
+INLINE void point_at_inputs(const RowArgs& args, long long index) {
   Row& row = shared().row;
   row.logits = static_cast<const Logit*>(args.logits) + index * args.row_stride;
   row.reference = static_cast<const Logit*>(args.reference) + index * args.row_stride;
   row.bitmask = static_cast<const unsigned*>(args.bitmask) + index * args.bitmask_stride;
   row.bitmask_words = args.bitmask_words;
-  plan_request(row, args.layers, wants_probs);
+}
+
+// Thread 0, after `open_slot`: gives the row its inputs, and plans its step.
+INLINE void open_inputs(const RowArgs& args, long long index, bool wants_probs) {
+  point_at_inputs(args, index);
+  plan_request(shared().row, args.layers, wants_probs);
 }
 
 // The whole block: opens the row and scans the block's share of it, if its request is running and
@@ -23,12 +28,21 @@ template <class Wanted>
 INLINE Workspace* scan_slot(const RowArgs& args, Place place, bool wants_probs, Wanted wanted) {
   Share share(args.vocab, place.block, args.blocks);
   const Logit* logits = static_cast<const Logit*>(args.logits) + place.index * args.row_stride;
+  // The slot seldom changes while the previous kernel ends. If it is read before that, the state
+  // can be loaded at the same time as the slot is read for certain.
+  long long guess = warp() == 0 ? slot_of(args, place.index) : 0;
+  if (threadIdx.x == 0) point_at_inputs(args, place.index);
   await_predecessor();
-  long long slot = warp() == 0 ? slot_of(args, place.index) : 0;
-  Batch batch = begin_scan(logits, args.vocab, share);
+  Batch batch;
   if (warp() == 0) {
-    open_slot(args, slot);
-    if (lane() == 0) open_inputs(args, place.index, wants_probs);
+    long long slot = slot_of(args, place.index);
+    uint4 state = load_state(args, guess);
+    batch = begin_scan(logits, args.vocab, share);
+    if (slot != guess) state = load_state(args, slot);
+    open_slot(args, slot, state);
+    if (lane() == 0) plan_request(shared().row, args.layers, wants_probs);
+  } else {
+    batch = begin_scan(logits, args.vocab, share);
   }
   __syncthreads();
   Workspace* workspace = static_cast<Workspace*>(args.workspace) + place.index;

@@ -133,6 +133,14 @@ INLINE float span_max(const Span& s) {
                  max_nan(max_nan(s.z[4], s.z[5]), max_nan(s.z[6], s.z[7])));
 }
 
+// The same, of a span as it is stored.
+INLINE float packed_max(const Packed& packed) {
+  if (kFromProbs || kPerWord == 1) return span_max(unpack(packed));
+  const unsigned* word = packed.word;
+  unsigned pair = max_nan_pairs(max_nan_pairs(word[0], word[1]), max_nan_pairs(word[2], word[3]));
+  return max_nan(to_value(pair), to_value(pair >> 16));
+}
+
 // Element j of a span, where j is not a constant.
 INLINE float element(const Span& span, int j) {
   float z = span.z[0];

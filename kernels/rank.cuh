@@ -100,7 +100,7 @@ INLINE void rank_all_pairs(int n, Key key, Place place) {
 }
 
 // Puts the n gathered tokens, and their weights, in rank order.
-NOINLINE void sort_list(int n) {
+INLINE void sort_list(int n) {
   auto& list = shared().list;
   const Kept& kept = shared().kept;
   Weigher weigher = view_weigher();
@@ -145,13 +145,12 @@ INLINE void list_spans(int begin, int end, float floor, int base) {
   }
 }
 
-// Gathers and sorts the kept tokens that rank at or before `last`. Returns their number, or -1 if
-// the list cannot hold them.
-NOINLINE int list_through(Token last) {
+// Gathers and sorts the kept tokens of the listed tiles that rank at or before `last`. Returns
+// their number, or -1 if the list cannot hold them. `gathered` and `spans_listed` must be 0.
+INLINE int list_through(Token last, int tiles) {
   Shared& sh = shared();
-  if (threadIdx.x == 0) sh.gathered = sh.spans_listed = 0;
-  int tiles = list_tiles(last.value), n = 0;
-  if (tiles > kListSize && last.id == kIntMax) return -1;
+  int n = 0;
+  if (tiles > kListSize && last.id == kIntMax) n = kIntMax;
   last.value = fmaxf(last.value, -kFloatMax);
   bool full = false;
 #pragma unroll 1
@@ -177,7 +176,7 @@ NOINLINE int list_through(Token last) {
 
 // A value that at least k tokens reach: a little below the k-th largest tile maximum, or -inf if
 // too few tiles hold a token. The maxima must be those of the kept set, but for a floor.
-NOINLINE float bound_rank(int k) {
+INLINE float bound_rank(int k) {
   Shared& sh = shared();
   constexpr int kPerLane = kCoarseBins / 32, kMerged = kBins / kCoarseBins;
   Binning binning = {sh.view.top, 0, -1};
@@ -203,6 +202,24 @@ NOINLINE float bound_rank(int k) {
   }
   __syncthreads();
   return sh.bound;
+}
+
+// Lists at least the best k kept tokens, or with k = 0 those through `last`, as `list_through`
+// does.
+NOINLINE int list_leaders(int k, Token last = {}) {
+  Shared& sh = shared();
+  if (threadIdx.x == 0) sh.gathered = sh.spans_listed = sh.tiles_listed = 0;
+  if (k == 0) {
+    publish(sh.tiles_listed, list_tiles(last.value));
+  } else {  // the order of the tiles does not matter here, so they are listed the quick way
+    last = {fmaxf(fmaxf(bound_rank(k), sh.kept.floor), -kFloatMax), kIntMax};
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i)
+      if (sh.tiles[own_tile(i)].top >= last.value)
+        sh.listed[atomicAdd(&sh.tiles_listed, 1)] = own_tile(i);
+    __syncthreads();
+  }
+  return list_through(last, sh.tiles_listed);
 }
 
 // The last token whose predecessors amount to less than a target, and what is left of the target
@@ -362,10 +379,12 @@ NOINLINE Cut find_cut(double target, bool by_mass, float floor, Ranking ranking 
   return {{-INF, -1}, 0};
 }
 
+// The k-th best kept token, or the last if there are fewer.
+NOINLINE Token find_rank(int k) { return find_cut(k, false, bound_rank(k)).token; }
+
 // Puts the best k <= kListSize kept tokens at the head of the list, and returns how many there are.
-NOINLINE int list_best(int k) {
-  float bound = bound_rank(k);
-  int n = list_through({bound, kIntMax});
-  if (n < 0) n = list_through(find_cut(k, false, bound).token);
+INLINE int list_best(int k) {
+  int n = list_leaders(k);
+  if (n < 0) n = list_leaders(0, find_rank(k));
   return max(min(n, k), 0);
 }

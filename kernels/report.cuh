@@ -10,8 +10,13 @@ struct TopOutput {
     global(ids)[place] = log_prob > -INF ? id : -1;
     global(log_probs)[place] = log_prob;
   }
+  // One whole warp.
+  INLINE void clear_by_warp() const {
+#pragma unroll 1
+    for (int i = lane(); i < width; i += 32) put(i, -1, -INF);
+  }
   INLINE void clear_from(int place) const {
-    int i = kThreads - 1 - threadIdx.x;  // warp 0 has other work at the end of a step
+    int i = threadIdx.x;
     if (i >= place && i < width) put(i, -1, -INF);
   }
 };

@@ -91,7 +91,7 @@ struct Layer {
   static INLINE Reach reach(const Row&, int id) { return kChanged; }
   // Bit j bans token `id + j`. Bits from 8 on are ignored.
   static INLINE unsigned banned(const Row&, int id) { return 0; }
-  // Asks for the memory that `edit` or `banned` will soon read.
+  // Asks for the memory that `edit` will soon read.
   static INLINE void prefetch(const Row&, int id) {}
 
   // Filters, the whole block: narrows the kept set (see view.cuh).
@@ -102,6 +102,8 @@ struct Layer {
   // The whole block: the sequence had `from` tokens and now has `to`. If it shrank, the tokens
   // taken back can still be read. A new request's prompt arrives as a change from 0.
   static INLINE void observe(Row&, int from, int to) {}
+  // Any thread: whether `observe` has anything to do for this request.
+  static INLINE bool observes(const Row&) { return true; }
   // One whole warp: the reason, if any, why a sequence cut to `length` tokens is finished.
   static INLINE int finish(const Row&, int length) { return kNone; }
 };

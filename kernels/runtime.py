@@ -14,8 +14,6 @@ from decoding.kernels.compiler import compile_cached
 from decoding.kernels.layout import Struct
 from decoding.kernels.program import Program
 
-OVERLAP = True
-
 
 class Launcher(Protocol):
     """Launches one kernel, with the fields of its one struct argument. Not for two threads."""
@@ -87,7 +85,7 @@ class Gpu:
         config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.blockDimX, config.sharedMemBytes = programs.THREADS, shared_bytes
-        if self.capability >= (9, 0) and OVERLAP:  # see `await_predecessor`
+        if self.capability >= (9, 0):  # see `await_predecessor`
             overlap = driver.CUlaunchAttribute()
             kinds = driver.CUlaunchAttributeID
             overlap.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -1,126 +1,168 @@
 // The one read of the logits. Several blocks share a row, and reduce each of its tiles to a
 // `Summary`. A summary depends on its tile alone, so results do not depend on the batch.
 
-// The spans that a lane scans: the one at `id`, and every `stride` ids below it. Low ids come last,
-// because models put their likely tokens there, and the selection finds them still in the cache.
-struct Share {
-  int id, stride;
+// A warp scans `kAhead` consecutive tiles at a time. A group of lanes takes each, so that one
+// shuffle serves all the tiles, and a lane's spans lie `kStep` ids apart.
+constexpr int kGroup = 32 / kAhead;
+constexpr int kStep = kGroup * kSpan;
+constexpr int kBatchIds = kAhead * kTile;
 
-  INLINE Share(int vocab, int block, int blocks)
-      : id(((vocab - 1) / kTile - (block * kWarps + warp())) * kTile + lane() * kSpan),
-        stride(blocks * kWarps * kTile) {}
+// The batches that a lane scans: the one at `id`, and every `stride` ids below it down to `low`.
+// Low ids come last, because models put their likely tokens there, and the selection finds them
+// still in the cache.
+struct Share {
+  int id, stride, low;
+
+  INLINE Share(int vocab, int block, int blocks, int low = 0)
+      : id(((vocab - 1) / kBatchIds - (warp() * blocks + block)) * kBatchIds +
+           lane() / kGroup * kTile + lane() % kGroup * kSpan),
+        stride(blocks * kWarps * kBatchIds),
+        low(low & -kBatchIds) {}
 };
 
-// Any thread: the batch, if the row is aligned.
-INLINE Batch load_batch(const Logit* logits, int vocab, Share share) {
+// Any thread: a batch of an aligned row, not yet trimmed.
+INLINE Batch load_batch(const Logit* logits, int vocab, int id) {
   Batch batch;
 #pragma unroll
-  for (int u = 0; u < kAhead; ++u)
-    batch.of[u] = load_aligned<true>(logits, vocab, share.id - u * share.stride);
+  for (int u = 0; u < kAhead; ++u) batch.of[u] = load_aligned<true>(logits, vocab, id + u * kStep);
   return batch;
-}
-
-// One whole warp: asks for the batch after the next, which keeps the memory busy while it computes.
-INLINE void prefetch_batch(const Logit* logits, Share share) {
-#if SCAN_PREFETCH
-  int id = share.id - (kAhead + lane() % kAhead) * share.stride;
-  if (id >= 0) prefetch_l2(logits + id);
-#endif
 }
 
 // Any thread: what to pass to `scan`. Kernels call this first of all, so that the logits travel
 // while the slot's parameters do.
 INLINE Batch begin_scan(const Logit* logits, int vocab, Share share) {
-  return load_batch(logits, is_aligned(logits) ? vocab : 0, share);
+  return load_batch(logits, is_aligned(logits) ? vocab : 0, share.id);
 }
 
-// One whole warp: records a tile, and returns its maximum. The mass is relative to that maximum; a
-// best id is stored as its bits.
-INLINE float summarize(const Span& span, int id, Detail detail, float scale, Summary* summaries) {
-  Summary summary = {warp_max(span_max(span)), 0};
+// Any thread: a batch of any row.
+NOINLINE Batch load_ragged_batch(const Logit* logits, int vocab, int id) {
+  Batch batch;
+#pragma unroll
+  for (int u = 0; u < kAhead; ++u) batch.of[u] = load_span(logits, vocab, id + u * kStep);
+  return batch;
+}
+
+// One whole warp: joins `x` over each group of lanes.
+template <class T, class Join>
+INLINE T across_group(T x, Join join) {
+#pragma unroll
+  for (int distance = kGroup / 2; distance; distance /= 2)
+    x = join(x, __shfl_xor_sync(kAllLanes, x, distance));
+  return x;
+}
+
+INLINE int first_place(const Span& span, float z) {
+  int place = kTile;
+#pragma unroll
+  for (int j = kSpan - 1; j >= 0; --j) place = span.z[j] == z ? j : place;
+  return place;
+}
+
+// One whole warp: records the tiles of a batch. A tile's mass is relative to its own maximum, and a
+// best id is stored as its bits. Returns a bit for each of the lane's spans that holds the maximum.
+INLINE unsigned summarize_batch(const Batch& batch, int id, Detail detail, float scale,
+                                Summary* summaries) {
+  float tops[kAhead], top = -INF;
+#pragma unroll
+  for (int u = 0; u < kAhead; ++u) top = max_nan(top, tops[u] = packed_max(batch.of[u]));
+  Summary summary = {across_group(top, max_nan), 0};
   if (detail == kMass) {
-    summary.mass = warp_sum(span_sum(weigh(span, Weigher(summary.top, scale))));
+    Weigher weigher(summary.top, scale);
+    float sums[kAhead];
+#pragma unroll
+    for (int u = 0; u < kAhead; ++u) sums[u] = span_sum(weigh(unpack(batch.of[u]), weigher));
+    // In the order of `warp_sum`.
+    float sum = kAhead == 2 ? sums[0] + sums[1]
+                            : (sums[0] + sums[2 % kAhead]) + (sums[1] + sums[3 % kAhead]);
+    summary.mass = across_group(sum, [](float a, float b) { return a + b; });
   } else if (detail == kBestId) {
-    int place = kTile;
+    Packed best = batch.of[kAhead - 1];
+    int first = id + (kAhead - 1) * kStep;
 #pragma unroll
-    for (int j = kSpan - 1; j >= 0; --j) place = span.z[j] == summary.top ? j : place;
-    summary.mass = __int_as_float(__reduce_min_sync(kAllLanes, id + place));
+    for (int u = kAhead - 2; u >= 0; --u)
+      if (tops[u] == top) best = batch.of[u], first = id + u * kStep;
+    first += first_place(unpack(best), summary.top);
+    summary.mass = __int_as_float(across_group(first, [](int a, int b) { return min(a, b); }));
   }
-  if (lane() == 0 && id >= 0) global(summaries)[unsigned(id) / kTile] = summary;
-  return summary.top;
-}
-
-// One whole warp: the scan of an aligned row that no layer edits.
-template <Detail kDetail>
-INLINE void scan_plain(const Logit* logits, int vocab, Share share, Batch batch, float scale,
-                       Summary* summaries) {
-  trim(batch.of[0], vocab - share.id);
-  while (true) {
-    prefetch_batch(logits, share);
-#pragma unroll
-    for (int u = 0; u < kAhead; ++u) {
-      int id = share.id - u * share.stride;
-      if ((u == 1 || u == 2) && id < 0) return;
-      summarize(unpack(batch.of[u]), id, kDetail, scale, summaries);
-    }
-    if ((share.id -= kAhead * share.stride) < 0) return;
-    batch = load_batch(logits, vocab, share);
-  }
-}
-
-// One whole warp: summarises a batch of an aligned row under its masks alone, and unedited into
-// `raw` unless that is null. Returns a bit for each tile whose summary an edit may change: an edit
-// that only lowers logits cannot change a maximum that lies in another span.
-INLINE unsigned scan_masked(const Logit* logits, Share share, unsigned edits, Detail detail,
-                            float scale, Summary* summaries, Summary* raw) {
-  int vocab = shared().row.vocab, ids[kAhead];
-  Batch batch = load_batch(logits, vocab, share);
-  prefetch_batch(logits, share);
-#pragma unroll
-  for (int u = 0; u < kAhead; ++u) ids[u] = max(share.id - u * share.stride, 0);
-  Reaches reach = reach_of(edits, ids);
-  unsigned banned = edits & kMaskLayers ? banned_in(edits, ids) : 0;
-  unsigned stale =
-      __reduce_or_sync(kAllLanes, reach.changed | (detail == kMass ? reach.lowered : 0));
+  if (lane() % kGroup == 0) global(summaries)[unsigned(id) / kTile] = summary;
   unsigned at_top = 0;
-  trim(batch.of[0], vocab - share.id);
-  if (raw) {
 #pragma unroll
-    for (int u = 0; u < kAhead; ++u) {
-      int id = share.id - u * share.stride;
-      if (u == 1 && id < 0) break;
-      summarize(unpack(batch.of[u]), id, kMass, kUnitScale, raw);
-    }
-  }
-#pragma unroll
-  for (int u = 0; u < kAhead; ++u) {
-    int id = share.id - u * share.stride;
-    if (id < 0 || stale >> u & 1) continue;
-    Span span = unpack(batch.of[u]);
-    apply_mask(span, banned >> 8 * u);
-    at_top |= (span_max(span) == summarize(span, id, detail, scale, summaries)) << u;
-  }
-  return stale | __reduce_or_sync(kAllLanes, at_top & reach.lowered);
+  for (int u = 0; u < kAhead; ++u) at_top |= (tops[u] == summary.top) << u;
+  return at_top;
 }
 
-// One whole warp: any scan. If the row is aligned, it can also fill `raw`, as `scan_masked` does.
-NOINLINE void scan_general(const Logit* logits, Share share, unsigned edits, Detail detail,
-                           float scale, Summary* summaries, Summary* raw) {
+// One whole warp: records again, with all their edits, those tiles of a batch in whose group a lane
+// has its bit in `stale`.
+NOINLINE void summarize_edited(const Logit* logits, unsigned edits, int batch_id, unsigned stale,
+                               Detail detail, float scale, Summary* summaries) {
   int vocab = shared().row.vocab;
-  for (; share.id >= 0; share.id -= kAhead * share.stride) {
-    unsigned stale = (1 << kAhead) - 1;
-    if (is_aligned(logits))
-      stale = scan_masked(logits, share, edits, detail, scale, summaries, raw);
 #pragma unroll 1
-    for (unsigned left = stale & (stale - 1); left; left &= left - 1) {
-      int id = share.id - (__ffs(left) - 1) * share.stride;
-      if (id >= 0) prefetch_tile(logits, vocab, edits, id);
+  for (int id = batch_id + lane() * kSpan; stale; stale >>= kGroup, id += kTile) {
+    if (!(stale & ((1 << kGroup) - 1)) || (id & -kTile) >= vocab) continue;
+    Span span = edited_span(logits, edits, id);
+    Summary summary = {warp_max(span_max(span)), 0};
+    if (detail == kMass) {
+      summary.mass = warp_sum(span_sum(weigh(span, Weigher(summary.top, scale))));
+    } else if (detail == kBestId) {
+      int first = __reduce_min_sync(kAllLanes, id + first_place(span, summary.top));
+      summary.mass = __int_as_float(first);
     }
+    if (lane() == 0) global(summaries)[unsigned(id) / kTile] = summary;
+  }
+}
+
+struct NoVisit {
+  INLINE void operator()(const Span&, int) const {}
+};
+
+// One whole warp: summarises its share of a row after `edits` into `summaries`, and as it is stored
+// into `raw` unless that is null. Every lane also calls `visit(span, id)` on its stored spans.
+//
+// Masks apply at once. Other edits take the long way, but only in tiles whose summary they may
+// change: an edit that only lowers logits cannot change a maximum that lies in another span.
+template <class Visit = NoVisit>
+INLINE void scan_share(const Logit* logits, Share share, Batch batch, unsigned edits, Detail detail,
+                       float scale, Summary* summaries, Summary* raw, Visit visit = {}) {
+  int vocab = shared().row.vocab, id = share.id;
+  bool aligned = is_aligned(logits);
+  if (id < share.low) return;
+  if (vocab % kSpan) {
+#pragma unroll
+    for (int u = 0; u < kAhead; ++u) trim(batch.of[u], vocab - id - u * kStep);
+  }
 #pragma unroll 1
-    for (; stale; stale &= stale - 1) {
-      int id = share.id - (__ffs(stale) - 1) * share.stride;
-      if (id >= 0) summarize(edited_span(logits, edits, id), id, detail, scale, summaries);
+  while (true) {
+    if (!aligned) batch = load_ragged_batch(logits, vocab, id);
+    int ids[kAhead];
+#pragma unroll
+    for (int u = 0; u < kAhead; ++u) ids[u] = id + u * kStep;
+    Reaches reach = {};
+    unsigned banned = 0;
+    if (edits) {
+      reach = reach_of(edits, ids);
+      if (edits & kMaskLayers) banned = banned_in(edits, ids);
     }
+#pragma unroll
+    for (int u = 0; u < kAhead; ++u) visit(unpack(batch.of[u]), ids[u]);
+    if (raw) summarize_batch(batch, id, kMass, kUnitScale, raw);
+    if (!edits) {
+      summarize_batch(batch, id, detail, scale, summaries);
+    } else {
+      if (edits & kMaskLayers) {
+#pragma unroll
+        for (int u = 0; u < kAhead; ++u) apply_mask(batch.of[u], banned >> 8 * u);
+      }
+      unsigned stale = reach.changed | (detail == kMass ? reach.lowered : 0);
+      if (!__all_sync(kAllLanes, stale))
+        stale |= summarize_batch(batch, id, detail, scale, summaries) & reach.lowered;
+      if (unsigned lanes = __ballot_sync(kAllLanes, stale)) {
+        if (lanes >> (lane() & -kGroup) & ((1 << kGroup) - 1)) prefetch_edits(edits, ids);
+        __syncwarp();  // orders this batch's summaries before their replacements
+        summarize_edited(logits, edits, id & -kBatchIds, lanes, detail, scale, summaries);
+      }
+    }
+    if ((id -= share.stride) < share.low) return;
+    if (aligned) batch = load_batch(logits, kIntMax, id);
   }
 }
 
@@ -129,28 +171,22 @@ struct Workspace {
   Summary sampled[kMaxTiles], reference[kMaxTiles];
 };
 
+// One whole warp: summarises its share of a reference that is not the row's logits.
+NOINLINE void scan_reference(Share share, Summary* summaries) {
+  const Row& row = shared().row;
+#pragma unroll 1
+  for (int id = share.id; id >= share.low; id -= share.stride)
+    summarize_edited(row.reference, 0, id & -kBatchIds, kAllLanes, kMass, kUnitScale, summaries);
+}
+
 // The whole block: scans its share of the planned row.
 INLINE void scan(Share share, const Batch& batch, Workspace* workspace) {
   const Row& row = shared().row;
   const Plan& plan = row.plan;
-  const Logit* logits = row.logits;
-  unsigned edits = row.active & kEditingLayers;
-  Detail detail = plan.detail;
-  int vocab = row.vocab;
-  float scale = plan.scale;
-  if (share.id < 0) return;
-  if (plan.scores_reference | (edits != 0) | !is_aligned(logits)) {
-    bool together = row.reference == logits && is_aligned(logits);
-    Summary* raw = plan.scores_reference ? workspace->reference : nullptr;
-    scan_general(logits, share, edits, detail, scale, workspace->sampled, together ? raw : nullptr);
-    if (raw && !together) scan_general(row.reference, share, 0, kMass, kUnitScale, raw, nullptr);
-  } else if (detail == kMass) {
-    scan_plain<kMass>(logits, vocab, share, batch, scale, workspace->sampled);
-  } else if (detail == kBestId) {
-    scan_plain<kBestId>(logits, vocab, share, batch, 0, workspace->sampled);
-  } else {
-    scan_plain<kNothing>(logits, vocab, share, batch, 0, workspace->sampled);
-  }
+  bool raw = plan.scores_reference, apart = row.reference != row.logits;
+  scan_share(row.logits, share, batch, row.active & kEditingLayers, plan.detail, plan.scale,
+             workspace->sampled, raw & !apart ? workspace->reference : nullptr);
+  if (raw & apart) scan_reference(share, workspace->reference);
 }
 
 // The whole block: whether it is the last of its row's blocks to finish scanning. That block goes

@@ -57,9 +57,10 @@ struct Shared {
   Kept kept;
   Found found;
   Token drawn;
+  float drawn_from;       // the mass of the set
   RandomBits first_bits;  // of the row's first draw
   bool last_block;
-  int gathered, spans_listed;
+  int gathered, spans_listed, tiles_listed;
   float bound;
   double partial[kWarps];
   Fixed warp_totals[kWarps];
@@ -153,14 +154,29 @@ struct Pick {
   Fixed total;
 };
 
-// The whole block: lays the threads' terms end to end, and finds the one that holds the point at
-// `fraction` of their total; with `below`, the last point short of that. The block must pass a
-// barrier before it calls this again.
-INLINE Pick pick(Fixed term, double fraction, bool below = false) {
+// Where `fraction` of a total lies; with `below`, the last point short of that.
+INLINE Fixed point_at(double fraction, Fixed total, bool below) {
+  double place = fraction * double(total);
+  return min(below ? Fixed(fmax(ceil(place) - 1, 0.0)) : Fixed(place), total - 1);
+}
+
+// One whole warp: lays the lanes' terms end to end, and finds the one that holds `point_at`.
+INLINE Pick warp_pick(Fixed term, double fraction, bool below = false) {
+  Fixed through = warp_inclusive_sum(term), total = __shfl_sync(kAllLanes, through, 31);
+  Fixed rest = point_at(fraction, total, below) - (through - term);
+  return {rest < term, rest, total};
+}
+
+// The whole block: the same over the terms of its first `threads` threads; warps beyond those learn
+// nothing. The block must pass a barrier before it calls this again.
+INLINE Pick pick(Fixed term, double fraction, bool below = false, int threads = kThreads) {
   Fixed* totals = shared().warp_totals;
-  Fixed through = warp_inclusive_sum(term);
+  bool idle = warp() * 32 >= threads;
+  Fixed through = 0;
+  if (!idle) through = warp_inclusive_sum(term);
   if (lane() == 31) totals[warp()] = through;
   __syncthreads();
+  if (idle) return {};
   // The lower half of a warp sums all warps, and the upper half the earlier ones.
   static_assert(kWarps == 16);
   Fixed sum = lane() < 16 + warp() ? totals[lane() % 16] : 0;
@@ -168,9 +184,8 @@ INLINE Pick pick(Fixed term, double fraction, bool below = false) {
   for (int distance = 8; distance; distance /= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
   Fixed other = __shfl_xor_sync(kAllLanes, sum, 16);
   Fixed total = lane() < 16 ? sum : other, before = (lane() < 16 ? other : sum) + through - term;
-  double place = fraction * double(total);
-  Fixed point = min(below ? Fixed(fmax(ceil(place) - 1, 0.0)) : Fixed(place), total - 1);
-  return {point - before < term, point - before, total};
+  Fixed rest = point_at(fraction, total, below) - before;
+  return {rest < term, rest, total};
 }
 
 // One warp: among n terms >= 0, finds the last positive one whose predecessors sum to less than

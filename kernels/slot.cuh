@@ -4,30 +4,43 @@ static_assert(sizeof(State) % 16 == 0 && sizeof(State) <= kStateBytes && kStateB
 
 INLINE long long slot_of(const SlotArgs& args, int index) {
   const char* address = static_cast<const char*>(args.slots) + index * args.slot_stride;
-  return args.wide_slots ? *reinterpret_cast<const long long*>(address)
-                         : *reinterpret_cast<const int*>(address);
+  return args.wide_slots ? *reinterpret_cast<const volatile long long*>(address)
+                         : *reinterpret_cast<const volatile int*>(address);
 }
 
-// Warp 0: points the block's row at a slot, and copies the state in. A slot that does not exist
-// reads as the spare one after the last, which is always free.
-INLINE void open_slot(const SlotArgs& args, long long slot) {
+// A slot that does not exist reads as the spare one after the last, which is always free.
+INLINE unsigned existing(const SlotArgs& args, unsigned long long slot) {
+  return slot < args.max_batch_size ? slot : args.max_batch_size;
+}
+
+INLINE uint4* stored_state(const SlotArgs& args, long long slot) {
+  return static_cast<uint4*>(args.states) + existing(args, slot) * (kStateBytes / 16);
+}
+
+// One whole warp: each lane's part of a slot's state.
+INLINE uint4 load_state(const SlotArgs& args, long long slot) {
+  return stored_state(args, slot)[min(unsigned(lane()), unsigned(sizeof(State) / 16 - 1))];
+}
+
+// Warp 0: points the block's row at a slot, and copies the state in.
+INLINE void open_slot(const SlotArgs& args, long long given, uint4 part) {
   Row& row = shared().row;
-  bool skipped = slot == -1;
-  if (slot < 0 || slot > args.max_batch_size) slot = args.max_batch_size;
-  uint4* stored = reinterpret_cast<uint4*>(static_cast<char*>(args.states) + slot * kStateBytes);
-  uint4 part = {};
-  if (lane() < sizeof(State) / 16) part = stored[lane()];
+  long long slot = existing(args, given);
   if (lane() == 0) {
-    row.stored = reinterpret_cast<State*>(stored);
+    row.stored = reinterpret_cast<State*>(stored_state(args, slot));
     row.slot_tables = static_cast<Tables*>(args.tables) + slot;
     row.slot_tokens = static_cast<int*>(args.tokens) + slot * args.max_seq_len;
     row.vocab = args.vocab;
     row.tiles = (args.vocab + kTile - 1) / kTile;
     row.max_seq_len = args.max_seq_len;
-    row.skipped = skipped;
+    row.skipped = given == -1;
   }
   if (lane() < sizeof(State) / 16) reinterpret_cast<uint4*>(&row.state)[lane()] = part;
   __syncwarp();
+}
+
+INLINE void open_slot(const SlotArgs& args, long long slot) {
+  open_slot(args, slot, load_state(args, slot));
 }
 
 // Warp 0: writes the state back.
@@ -58,6 +71,7 @@ INLINE void set_length(Row& row, int length, int last_token) {
 INLINE void advance(int token, float log_prob) {
   Row& row = shared().row;
   auto core = row.state.core;
+  bool observed = is_observed(row);
   __syncthreads();
   if (threadIdx.x == 0) {
     row.tokens()[core.length] = token;
@@ -66,9 +80,9 @@ INLINE void advance(int token, float log_prob) {
     set_length(row, core.length + 1, token);
     if (core.length + 1 >= row.max_seq_len) row.state.core.finish = kLength;
   }
-  if (core.uses & (kObservingLayers | kFinishingLayers)) {
+  if (observed || core.uses & kFinishingLayers) {
     __syncthreads();
-    if (core.uses & kObservingLayers) observe_layers(row, core.length, core.length + 1);
+    if (observed) observe_layers(row, core.length, core.length + 1);
     if (warp() == 0) {
       int reason = finish_reason(row, core.length + 1);
       if (lane() == 0) row.state.core.finish = reason;

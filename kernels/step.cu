@@ -9,38 +9,41 @@ KERNEL step(const StepArgs args) {
   const Workspace* workspace = scan_slot(args, place, args.probs, is_mine);
   if (!workspace) return;
 
-  bool foreign = row.state.core.live && !is_mine();
+  long long index = place.index;
+  auto top = [&]() -> TopOutput {
+    return {static_cast<long long*>(args.top_ids) + index * args.max_logprobs,
+            static_cast<float*>(args.top_log_probs) + index * args.max_logprobs, args.max_logprobs};
+  };
+  bool foreign = row.state.core.live && !is_mine(), running = row.running() && !foreign;
   if (foreign && args.keep_foreign) return;
-  bool skipped = row.skipped || foreign, running = row.running() && !foreign;
+  bool scored = row.plan.logprobs >= 0;
+  // A warp that has no tiles to load does this now, so that nothing has to wait for it.
+  if (warp() == kWarps - 2) top().clear_by_warp();
   Choice choice = {{0, -1}, false};
   if (running) choice = choose(workspace);
-  bool drew = choice.token.id >= 0 && choice.token.id < args.vocab;
+  bool drew = unsigned(choice.token.id) < unsigned(args.vocab);
 
-  long long index = place.index;
   if (args.probs)
     write_probs(choice, args.vocab, static_cast<float*>(args.probs) + index * args.vocab);
-  TopOutput top = {static_cast<long long*>(args.top_ids) + index * args.max_logprobs,
-                   static_cast<float*>(args.top_log_probs) + index * args.max_logprobs,
-                   args.max_logprobs};
-  float log_prob = 0;
-  if (drew && row.plan.logprobs >= 0) {
-    log_prob = score_choice(choice, workspace, top);
-  } else {
-    top.clear_from(0);
-  }
-
+  float log_prob = drew & scored ? score_choice(choice, workspace, top()) : 0;
+  auto report = [&](int token, int reason, float sum) {
+    static_cast<long long*>(args.token_ids)[index] = token;
+    static_cast<int*>(args.num_tokens)[index] = drew;
+    static_cast<int*>(args.finish_reasons)[index] = reason;
+    static_cast<float*>(args.log_probs)[index] = log_prob;
+    static_cast<float*>(args.cum_log_probs)[index] = sum;
+  };
+  const auto& core = row.state.core;
   if (drew) {
     advance(choice.token.id, log_prob);
-  } else if (running) {
-    fail();
+    if (threadIdx.x == 0) report(choice.token.id, core.finish, core.cum_log_prob);
+    return;
   }
-  if (threadIdx.x == 0) {
-    const auto& core = row.state.core;
-    bool shown = core.live && !skipped;
-    static_cast<long long*>(args.token_ids)[index] = shown && row.generated() ? core.last_token : 0;
-    static_cast<int*>(args.num_tokens)[index] = drew;
-    static_cast<int*>(args.finish_reasons)[index] = shown ? core.finish : skipped ? kNone : kError;
-    static_cast<float*>(args.log_probs)[index] = log_prob;
-    static_cast<float*>(args.cum_log_probs)[index] = shown ? core.cum_log_prob : 0;
+  if (running) fail();
+  if (threadIdx.x != 0) return;
+  if (core.live && !foreign) {
+    report(row.generated() ? core.last_token : 0, core.finish, core.cum_log_prob);
+  } else {
+    report(0, row.skipped || foreign ? kNone : kError, 0);
   }
 }

@@ -1,9 +1,5 @@
 // A grammar's mask for this step: bit t % 32 of word t / 32 allows token t.
 struct TokenBitmaskLayer : Layer {
-  static INLINE void prefetch(const Row& row, int id) {
-    if (id / 32 < row.bitmask_words) ::prefetch(row.bitmask + id / 32);
-  }
-
   static INLINE unsigned banned(const Row& row, int id) {
     int word = unsigned(id) / 32;
     return ~(word < row.bitmask_words ? global(row.bitmask)[word] : 0) >> id % 32;

@@ -13,9 +13,10 @@ struct TopPSamplingLayer : Layer {
     }
   }
 
+  static INLINE bool observes(const Row& row) { return row.state.top_p.reset_id >= 0; }
+
   static INLINE void observe(Row& row, int from, int to) {
     auto& state = row.state.top_p;
-    if (state.reset_id < 0) return;
     int prompt = row.prompt_length();
     if (to < from) {
       publish(state.decays_from, 0);

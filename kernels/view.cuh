@@ -71,7 +71,9 @@ NOINLINE Span narrowed_span(Span span, int id) {
 // Any thread: a span as the view shows it.
 INLINE Span read_span(int id) {
   const View& view = shared().view;
-  Span span = edited_span(view.logits, view.edits, id);
+  Span span = view.direct & (id + kSpan <= shared().row.vocab)
+                  ? unpack(load_aligned<false>(view.logits, kIntMax, id))
+                  : edited_span(view.logits, view.edits, id);
   return view.narrowed ? narrowed_span(span, id) : span;
 }
 

@@ -14,6 +14,8 @@
 
 #define INLINE inline
 #define NOINLINE
+#define __device__
+#define __forceinline__ inline
 #define KERNEL extern "C" void
 
 struct alignas(16) uint4 {
@@ -247,5 +249,14 @@ inline bool arrive_last(unsigned* counter, unsigned expected) {
   return *counter == 0;
 }
 inline void prefetch(const void*) {}
-inline void prefetch_l2(const void*) {}
+template <class Join>
+inline unsigned join_pairs(unsigned a, unsigned b, bool halves, Join join) {
+  auto read = [&](unsigned x) { return halves ? half_to_float(x) : __uint_as_float(x << 16); };
+  auto one = [&](unsigned x, unsigned y) -> unsigned {
+    return (halves ? float_to_half : float_to_bfloat)(join(read(x), read(y)));
+  };
+  return one(a, b) | one(a >> 16, b >> 16) << 16;
+}
+#define max_nan_pairs(a, b) join_pairs(a, b, kDtype == kFloat16, max_nan)
+#define min_nan_pairs(a, b) join_pairs(a, b, kDtype == kFloat16, min_nan)
 inline void await_predecessor() {}
