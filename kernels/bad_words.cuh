@@ -2,10 +2,6 @@
 struct BadWordsLayer : Layer {
   static INLINE bool applies(const Row& row) { return row.state.bad_words.marks; }
 
-  static INLINE void prefetch(const Row& row, int id) {
-    prefetch_bans(row.tables().bad_words.bits, row.state.bad_words.marks, id);
-  }
-
   static INLINE unsigned banned(const Row& row, int id) {
     return read_bans(row.tables().bad_words.bits, row.state.bad_words.marks, id);
   }

@@ -6,10 +6,6 @@
 // Any thread calls the functions of this file.
 INLINE unsigned mark_of(int id) { return 1u << unsigned(id) / kTile % 32; }
 
-INLINE void prefetch_bans(const int* bits, int marks, int id) {
-  if (marks & mark_of(id)) prefetch(bits + unsigned(id) / 32);
-}
-
 INLINE unsigned read_bans(const int* bits, int marks, int id) {
   return marks & mark_of(id) ? unsigned(bits[unsigned(id) / 32]) >> id % 32 : 0;
 }

@@ -2,10 +2,6 @@
 struct NoRepeatNgramLayer : Layer {
   static INLINE bool applies(const Row& row) { return row.state.no_repeat_ngram.marks; }
 
-  static INLINE void prefetch(const Row& row, int id) {
-    prefetch_bans(row.tables().no_repeat_ngram.bits, row.state.no_repeat_ngram.marks, id);
-  }
-
   static INLINE unsigned banned(const Row& row, int id) {
     return read_bans(row.tables().no_repeat_ngram.bits, row.state.no_repeat_ngram.marks, id);
   }

@@ -36,6 +36,8 @@ INLINE Batch begin_scan(const Logit* logits, int vocab, Share share) {
 
 // Any thread: a batch of any row.
 NOINLINE Batch load_ragged_batch(const Logit* logits, int vocab, int id) {
+  // The lanes of a group, spread over their tile, ask for all of it.
+  prefetch_tile(logits, vocab, 0, (id & -kTile) + lane() % kGroup * (kTile - 1) / (kGroup - 1));
   Batch batch;
 #pragma unroll
   for (int u = 0; u < kAhead; ++u) batch.of[u] = load_span(logits, vocab, id + u * kStep);
@@ -126,13 +128,14 @@ INLINE void scan_share(const Logit* logits, Share share, Batch batch, unsigned e
   int vocab = shared().row.vocab, id = share.id;
   bool aligned = is_aligned(logits);
   if (id < share.low) return;
-  if (vocab % kSpan) {
+  if (!aligned) {
+    batch = load_ragged_batch(logits, vocab, id);
+  } else if (vocab % kSpan) {
 #pragma unroll
     for (int u = 0; u < kAhead; ++u) trim(batch.of[u], vocab - id - u * kStep);
   }
 #pragma unroll 1
   while (true) {
-    if (!aligned) batch = load_ragged_batch(logits, vocab, id);
     int ids[kAhead];
 #pragma unroll
     for (int u = 0; u < kAhead; ++u) ids[u] = id + u * kStep;
@@ -162,7 +165,7 @@ INLINE void scan_share(const Logit* logits, Share share, Batch batch, unsigned e
       }
     }
     if ((id -= share.stride) < share.low) return;
-    if (aligned) batch = load_batch(logits, kIntMax, id);
+    batch = aligned ? load_batch(logits, kIntMax, id) : load_ragged_batch(logits, vocab, id);
   }
 }
 
