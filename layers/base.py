@@ -1,6 +1,7 @@
 """The base of every layer."""
 
 import functools
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -13,6 +14,7 @@ from decoding.kernels import program
 from decoding.kernels.protocol import Plan, Stage, TokenChange
 from decoding.kernels.storage import Views
 from decoding.layers import _inputs as inputs
+from decoding.layers import _user_checks, _user_cuda
 from decoding.layers._inputs import BatchSlots, TokenLists
 from decoding.layers._slots import Slots
 from decoding.params import SamplingParams
@@ -37,19 +39,28 @@ class BaseSamplingLayer:
         **capacity: Further limits; `decoding.capacity.Capacity` lists them.
 
     A subclass declares its state in `fields` and `tables`, fills it in `pack`, and acts in `edit`.
+    docs/writing-a-layer.md shows how.
     """
 
     stage: ClassVar[Stage] = Stage.EDIT
+    """When the layer acts: `EDIT` is before the masks, `EARLY_FILTER` after the temperature."""
     fields: ClassVar[Mapping[str, torch.dtype]] = {}
     """The layer's scalars in each slot."""
+    cuda_file: ClassVar[str | os.PathLike[str] | None] = None
+    """A CUDA file that does what `edit` does for one logit, relative to the class's module."""
 
     _source: ClassVar[str | None] = None  # the CUDA file with a struct named like this class
     _name: str
+    _built_in: ClassVar[bool] = True
+    _user_code: str | None = None
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._built_in = cls.__module__.startswith("decoding.") and not cls.cuda_file
         if "_name" not in vars(cls):
             words = re.sub("(?<=.)(Sampling)?Layer$", "", cls.__name__)
-            cls._name = re.sub("(?<=.)(?=[A-Z])", "_", words).lower()
+            name = re.sub("(?<=.)(?=[A-Z])", "_", words).lower()
+            cls._name = name if cls._built_in else f"user_{name}"  # never a keyword of C++
 
     def __init__(
         self,
@@ -75,23 +86,31 @@ class BaseSamplingLayer:
             )
             _slots = Slots(sizes, inputs.resolve_device(device))
         self._slots, self.capacity, self.device = _slots, _slots.capacity, _slots.device
+        if not self._built_in and (self._source or not self._defines("_lineup")):
+            self._adopt()
         if not self._alone:
             self._bit = self._bits = _slots.join(self)
             return
+        arguments = max_batch_size, vocab_size, vocab_size_padded, max_seq_len, self.device
         for factory in self._lineup():
             if factory is type(self):
                 self._bit = _slots.join(self)
             else:
-                factory(
-                    max_batch_size,
-                    vocab_size,
-                    vocab_size_padded,
-                    max_seq_len,
-                    self.device,
-                    _slots=_slots,
-                )
+                _user_checks.join(factory, arguments, _slots)
         self._bits = _slots.bits(*Stage)  # the layers that this one's `forward` applies
         _slots.allocate()
+
+    def _adopt(self) -> None:
+        """Check a user's layer, and put guards in front of the methods that the library calls."""
+        _user_checks.check_class(self)
+        own = vars(self)
+        own.update(pack=_user_checks.checked_pack(self), edit=_user_checks.in_place(self.edit))
+        if self.cuda_file:
+            self._user_code = _user_cuda.device_code(self)
+            own["fields"] = {**_user_cuda.HIDDEN_FIELDS, **self.fields}
+        if self._defines("forward") and not self._alone:
+            forward = _user_checks.in_place(self.forward)
+            own["forward"] = functools.partial(self._edit_own_rows, forward)
 
     def _lineup(self) -> Sequence[LayerFactory]:
         """The layers that do this one's work when it stands alone, itself included."""
@@ -167,7 +186,8 @@ class BaseSamplingLayer:
         """Compile and load all that `forward` needs for logits of this dtype."""
         inputs.check_dtype(dtype)
         draws = self.stage == Stage.DRAW
-        self._slots.backend.warmup(dtype, draws, not draws and self.stage != Stage.FINISH)
+        if self._built_in or self._user_code:
+            self._slots.backend.warmup(dtype, draws, not draws and self.stage != Stage.FINISH)
 
     # What subclasses define and use.
 
@@ -183,7 +203,11 @@ class BaseSamplingLayer:
         return {}
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
-        """Change float32 `logits` `[n, vocab_size]` in place; row i belongs to `slots[i]`."""
+        """Change float32 `logits` `[n, vocab_size]` in place; row i belongs to `slots[i]`.
+
+        Here and in `reset` and `observe`, a GPU passes the rows of other requests too, so that
+        nothing synchronises. They name a spare slot, and what is done to them has no effect.
+        """
 
     def reset(self, slots: Tensor) -> None:
         """Clear the tables of slots that have just been given a new request."""
@@ -194,7 +218,13 @@ class BaseSamplingLayer:
     @functools.cached_property
     def state(self) -> Views:
         """The layer's fields and tables as tensors, indexed by slot."""
+        if not hasattr(self._slots, "storage"):
+            raise RuntimeError("a layer's state does not exist yet in __init__; fill it in `reset`")
         return Views(self._slots.storage, self._slots.layout.sections[self._name])
+
+    def position(self, slots: Tensor) -> Tensor:
+        """int64 `[len(slots)]`: how many tokens each request has generated."""
+        return self._slots.storage.generated(slots).long()
 
     def last_tokens(self, slots: Tensor, n: int) -> Tensor:
         """int64 `[len(slots), n]`: the end of each sequence, prompt included, or -1 before it."""
@@ -213,7 +243,7 @@ class BaseSamplingLayer:
 
     def _device_code(self) -> str | None:
         """The CUDA source of a struct that is named like this class and derives from `Layer`."""
-        return program.read(self._source) if self._source else None
+        return program.read(self._source) if self._source else self._user_code
 
     def _edit_in_place(
         self, logits: Tensor, batch_slots: BatchSlots, bitmask: Tensor | None = None
@@ -228,7 +258,7 @@ class BaseSamplingLayer:
             )
         with torch.inference_mode():
             if self.backend == "cuda" and self._device_code() is None:
-                self._edit_every_row(logits[:, : self.capacity.vocab_size], slots)
+                self._edit_own_rows(self.edit, logits[:, : self.capacity.vocab_size], slots)
             elif logits.stride(1) == 1:
                 self._slots.backend.edit(layers, logits, slots, bitmask)
             else:
@@ -237,11 +267,19 @@ class BaseSamplingLayer:
                 logits.copy_(adjacent)
         return logits
 
-    def _edit_every_row(self, logits: Tensor, slots: Tensor) -> None:
-        """`edit` without synchronising: it sees all rows, and only its own rows are kept."""
+    def _edit_own_rows(
+        self, edit: Callable[[Tensor, Tensor], None], logits: Tensor, slots: Tensor
+    ) -> Tensor:
+        """Apply `edit` to the running requests that use this layer. A GPU does not synchronise."""
         storage = self._slots.storage
         slots = storage.index(slots)
         mine = storage.running(slots) & storage.using(slots, self._bit)
-        edited = logits.to(torch.float32, copy=True)
-        self.edit(edited, torch.where(mine, slots, storage.spare))
-        logits.copy_(torch.where(mine[:, None], edited, logits))
+        if self.backend == "cuda":
+            edited = logits.to(torch.float32, copy=True)
+            edit(edited, torch.where(mine, slots, storage.spare))
+            logits.copy_(torch.where(mine[:, None], edited, logits))
+        elif mine.any():
+            edited = logits[mine].float()
+            edit(edited, slots[mine])
+            logits[mine] = edited.to(logits.dtype)
+        return logits

@@ -1,0 +1,245 @@
+"""Layers that users write: in torch, with a CUDA function, or by overriding `forward`."""
+
+import importlib
+import math
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from decoding import FinishReason, SamplingParams
+from decoding.kernels.protocol import Stage
+from decoding.layers import BaseSamplingLayer
+from tests.helpers_backends import alone, everywhere, gpu_only
+from tests.helpers_gpu import capture
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+watermark = importlib.import_module("custom_layer")
+sys.path.pop(0)
+
+VOCAB = 203  # ends inside a span
+
+
+class Params(watermark.WatermarkParams):
+    echo: float = 0
+    fatigue: float = 0
+    shift: float = 0
+    keep_within: float = 0
+
+
+class EchoLayer(BaseSamplingLayer):
+    """Uses all that a CUDA function can see, and would revive the padding if it saw that."""
+
+    fields = {"echo": torch.float32}
+    cuda_file = "echo_layer.cuh"
+
+    def tables(self):
+        return {"ramp": (torch.float32, 4)}
+
+    def pack(self, params):
+        echo = getattr(params, "echo", 0)
+        return {"echo": echo, "ramp": torch.arange(4) / 2} if echo else None
+
+    def edit(self, logits, slots):
+        tokens = torch.arange(logits.shape[1], device=self.device)
+        places = (tokens + self.position(slots)[:, None]) % 4
+        logits.clamp_(min=-1)
+        logits += self.state.ramp[slots[:, None], places]
+        logits += (tokens == self.last_tokens(slots, 2)[:, :1]) * self.state.echo[slots, None]
+
+
+class FatigueLayer(BaseSamplingLayer):
+    """A frequency penalty that counts the prompt too, kept up to date by the hook."""
+
+    fields = {"fatigue": torch.float32}
+
+    def tables(self):
+        return {"counts": (torch.int32, self.capacity.vocab_size)}
+
+    def pack(self, params):
+        return {"fatigue": params.fatigue} if getattr(params, "fatigue", 0) else None
+
+    def reset(self, slots):
+        self.state.counts.index_fill_(0, slots, 0)
+
+    def observe(self, change):
+        added = (change.tokens >= 0).int() * (-1 if change.taken_back else 1)
+        counts = self.state.counts[change.slots]
+        self.state.counts[change.slots] = counts.scatter_add(1, change.tokens.clamp(min=0), added)
+
+    def edit(self, logits, slots):
+        logits -= self.state.counts[slots] * self.state.fatigue[slots, None]
+
+
+class NewLayer(BaseSamplingLayer):
+    """Overrides only `forward`, which treats all rows alike. Its name is a keyword of C++."""
+
+    def pack(self, params):
+        return {} if getattr(params, "shift", 0) else None
+
+    def forward(self, logits, batch_slots):
+        logits[:, 5] += 3
+        return logits
+
+
+class WithinLayer(BaseSamplingLayer):
+    stage = Stage.EARLY_FILTER
+    fields = {"distance": torch.float32}
+
+    def pack(self, params):
+        return {"distance": params.keep_within} if getattr(params, "keep_within", 0) else None
+
+    def edit(self, logits, slots):
+        floor = logits.amax(1, keepdim=True) - self.state.distance[slots, None]
+        logits.masked_fill_(logits < floor, -math.inf)
+
+
+LAYERS = [EchoLayer, watermark.GreenListLayer, FatigueLayer, NewLayer, WithinLayer]
+
+
+def rows(n, seed=0):
+    return torch.randn(n, VOCAB, generator=torch.Generator().manual_seed(seed))
+
+
+def expected_logits(row, params, prompt, output):
+    """The user layers' edits, written out token by token."""
+    z, history = row.double().clone(), [-1, -1, *prompt, *output]
+    for token in range(VOCAB):
+        if params.echo:
+            z[token] = max(z[token], -1) + (token + len(output)) % 4 / 2
+            z[token] += params.echo * (token == history[-2])
+        z[token] -= params.fatigue * history.count(token)
+    if params.watermark_key is not None:
+        green = watermark.is_green(
+            torch.arange(VOCAB), torch.tensor(history[-1]), params.watermark_key
+        )
+        z += params.watermark_strength * green
+    z[5] += 3 * bool(params.shift)
+    z /= params.temperature
+    return z.masked_fill(z < z.max() - (params.keep_within or math.inf), -math.inf)
+
+
+def check_step(backend, decoder, params, prompts, seed):
+    slots, logits = list(range(len(params))), rows(len(params) + 1, seed)
+    expected = [
+        expected_logits(logits[slot], params[slot], prompts[slot], decoder.output_ids(slot))
+        for slot in slots
+    ]
+    result = decoder.forward(backend.tensor(logits), [*slots, -1], return_probs=True)
+    probs = result.probs[:-1].cpu().double()
+    torch.testing.assert_close(probs, torch.stack(expected).softmax(1), rtol=2e-4, atol=1e-9)
+    assert result.num_tokens.tolist() == [1] * len(slots) + [0]
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [{"echo": 4}, {}, {"watermark_key": 7}, {"echo": 1, "watermark_key": 9}],
+        [{"fatigue": 1, "echo": 2}, {}, {"shift": 1}, {"keep_within": 1, "temperature": 2}],
+    ],
+    ids=["cuda", "torch"],
+)
+def test_each_request_gets_its_own_layers_and_no_others(backend, settings):
+    decoder = backend.decoder(5, VOCAB, layers=LAYERS)
+    params = [Params(seed=1, **each) for each in settings]
+    prompts = [[3, 202, 3], [1], [], [8]]
+    decoder.setup([0, 1, 2, 3], params, prompts)
+    for seed in range(3):
+        check_step(backend, decoder, params, prompts, seed)
+
+
+@everywhere
+def test_the_hook_follows_draws_resumes_appends_rewinds_and_new_requests(backend):
+    decoder = backend.decoder(5, VOCAB, layers=LAYERS)
+    counts = next(x for x in decoder.layers if isinstance(x, FatigueLayer)).state.counts
+
+    def check(*prompts):
+        for slot, prompt in enumerate(prompts):
+            history = torch.tensor(prompt + decoder.output_ids(slot), dtype=torch.int64)
+            assert counts[slot].tolist() == history.bincount(minlength=VOCAB).tolist()
+
+    params = Params(fatigue=0.5, end_ids=[9], logit_bias={9: -99})
+    decoder.setup([0, 1, 2], [params, params, Params()], [[4, 4, 0], [], [7]], [[6], [6, 6], []])
+    check([4, 4, 0], [])
+    decoder.forward(backend.tensor(rows(4)), [1, -1, 2, 0])
+    check([4, 4, 0], [])
+    decoder.append([0, 1], [[1, 9, 2], [3]])  # the end id cuts the first
+    decoder.append(backend.tensor([1, 4]), backend.tensor([[8, -1], [2, 2]]))  # 4 is free
+    decoder.forward(backend.tensor(rows(2)), [0, 1])  # 0 is frozen
+    check([4, 4, 0], [])
+    decoder.rewind([0, 1], [3, 1])
+    decoder.rewind(backend.tensor([1]), backend.tensor([2]))
+    assert [len(decoder.output_ids(slot)) for slot in (0, 1)] == [1, 3]
+    check([4, 4, 0], [])
+    decoder.setup([0], params, [[2]])
+    check([2], [])
+    assert not counts[2:5].any()
+
+
+@alone
+@pytest.mark.parametrize(
+    ("cls", "setting"), [(EchoLayer, {"echo": 4}), (FatigueLayer, {"fatigue": 2})]
+)
+def test_a_layer_alone_edits_its_rows_in_place(backend, cls, setting):
+    layer, params = backend.layer(cls, 3, VOCAB), Params(**setting)
+    layer.warmup(torch.float32)
+    layer.setup([2, 0], [params, SamplingParams()], [[7], [7]])
+    layer.append([2], [[11]])
+    before = torch.nn.functional.pad(rows(3), (0, 5), value=-9)
+    logits = backend.tensor(before.clone())
+    assert layer.forward(logits, [0, 2, -1]) is logits
+    before[1, :VOCAB] = expected_logits(before[1, :VOCAB], params, [7], [11])
+    torch.testing.assert_close(logits.cpu(), before)
+
+
+@alone
+def test_alone_an_overridden_forward_is_simply_called(backend):
+    layer = backend.layer(NewLayer, 1, VOCAB)
+    layer.setup([0], Params(shift=1))
+    assert layer.forward(backend.tensor(torch.zeros(1, VOCAB)), [0])[0, 5] == 3
+
+
+def test_masks_hold_whatever_a_layer_does(backend):
+    decoder = backend.decoder(5, VOCAB, layers=LAYERS)
+    decoder.setup([0], Params(echo=1))
+    nothing = backend.tensor([[0] * 7], torch.int32)
+    result = decoder.forward(backend.tensor(rows(1)), [0], nothing)
+    assert result.finish_reasons.tolist() == [FinishReason.ERROR]
+
+
+def test_the_detector_finds_the_mark_only_with_its_key(backend):
+    decoder = backend.decoder(5, VOCAB, layers=LAYERS)
+    decoder.setup([0, 1], [Params(seed=1), Params(seed=1, watermark_key=5, watermark_strength=4)])
+    for _ in range(30):
+        decoder.forward(backend.tensor(torch.zeros(2, VOCAB)), [0, 1])
+    plain, marked = decoder.output_ids(0), decoder.output_ids(1)
+    assert watermark.z_score(marked, 5) > 6
+    assert abs(watermark.z_score(marked, 6)) < 3
+    assert abs(watermark.z_score(plain, 5)) < 3
+
+
+@gpu_only
+def test_no_step_synchronises_and_a_graph_serves_requests_admitted_later(backend):
+    eager, graphed = (backend.decoder(5, VOCAB, layers=LAYERS) for _ in range(2))
+    logits, slots = backend.tensor(rows(4)), backend.tensor([0, 1, 2, -1])
+    for decoder in (eager, graphed):
+        decoder.warmup(torch.float32)
+    graph, _ = capture(lambda: graphed.forward(logits, slots))
+    settings = [{"fatigue": 2, "shift": 1}, {"echo": 3, "watermark_key": 1}, {"keep_within": 2}]
+    params = [Params(seed=3, **each) for each in settings]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for decoder in (eager, graphed):
+            decoder.setup([0, 1, 2], params, [[1], [2], [3]])
+        for _ in range(8):
+            eager.forward(logits, slots)
+            graph.replay()
+        for decoder in (eager, graphed):
+            decoder.rewind(slots, 1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for slot in range(3):
+        assert len(eager.output_ids(slot)) == 7
+        assert graphed.output_ids(slot) == eager.output_ids(slot)
