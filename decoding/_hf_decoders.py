@@ -46,6 +46,7 @@ def take(
         kept is not None
         and (kept.device, kept.capacity.vocab_size, kept._added)
         == (logits.device, vocab, (*layers,))
+        and (kept.capacity.max_beam_width > 1) == ("max_beam_width" in needs)
         and all(getattr(kept.capacity, name) >= n for name, n in needs.items())
     ):
         return kept

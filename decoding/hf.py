@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from decoding._hf_beams import BeamSearch
 from decoding._hf_call import current_call
 from decoding._hf_sampling import Sampling
 from decoding._hf_settings import check_params, check_seeds
@@ -43,5 +44,7 @@ def generate(
     prefix = "decoder_" if model.config.is_encoder_decoder else ""
     mask = model_kwargs.get(f"{prefix}attention_mask")
     if config.num_beams > 1:
-        raise ValueError(f"decoding.hf.generate cannot honour num_beams={config.num_beams}")
+        if each is not None:
+            raise ValueError("decoding.hf.generate cannot honour params with num_beams")
+        return BeamSearch(call, input_ids, layers).run(model_kwargs, mask)
     return Sampling(call, input_ids, each, seeds, layers, mask).run(model_kwargs)
