@@ -31,9 +31,9 @@ def shift(input_ids, scores):
     "settings",
     [
         {},
-        {"repetition_penalty": 3.0, "sequence_bias": [[[PAD], 5.0]]},
+        {"repetition_penalty": 3.0, "sequence_bias": {(PAD,): 5.0}},
         {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
-        {"no_repeat_ngram_size": 1, "sequence_bias": [[[PAD], 9.0]]},
+        {"no_repeat_ngram_size": 1, "sequence_bias": {(PAD,): 9.0}},
         {"bad_words_ids": [[END], *([t] for t in range(30, 50)), *([t, t] for t in range(30))]},
         {"eos_token_id": list(range(1, 25))},
         {"eos_token_id": list(range(1, 50)), "min_new_tokens": 4},

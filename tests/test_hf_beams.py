@@ -24,7 +24,7 @@ DICT = {"return_dict_in_generate": True, "output_scores": True}
         {"num_return_sequences": 3, "eos_token_id": ENDS},
         {"eos_token_id": ENDS, "early_stopping": True, "length_penalty": 2.0, "pad_token_id": 60},
         {"eos_token_id": ENDS, "early_stopping": "never", "min_new_tokens": 4},
-        {"repetition_penalty": 2.0, "sequence_bias": [[[PAD], 3.0]]},
+        {"repetition_penalty": 2.0, "sequence_bias": {(PAD,): 3.0}},
         {"no_repeat_ngram_size": 2, "bad_words_ids": [[t] for t in range(30, 50)]},
         {"forced_bos_token_id": 9, "forced_eos_token_id": 1, "repetition_penalty": 1.5},
         {"logits_processor": [lambda ids, scores: scores + ids[:, -1:] % 3], "eos_token_id": ENDS},
