@@ -38,6 +38,8 @@ struct USER_CLASS : Layer {
   static_assert(sizeof(Prepared) <= 32 && alignof(Prepared) <= 8,
                 "the result of prepare() must fit in 32 bytes");
 
+  static constexpr bool kDense = true;
+
   // The result of `prepare` waits in four hidden fields of the block's copy of the state.
   static INLINE Prepared& prepared(const Row& row) {
     return *reinterpret_cast<Prepared*>(const_cast<long long*>(&row.state.USER_NAME.Prepared0));
