@@ -14,14 +14,14 @@ from decoding.params import SamplingParams
 _idle: "weakref.WeakKeyDictionary[Any, DynamicDecodeLayer]" = weakref.WeakKeyDictionary()
 
 
-def _needs(params: Sequence[SamplingParams], length: int) -> dict[str, int]:
+def _needs(params: Sequence[SamplingParams]) -> dict[str, int]:
     """The capacity that these requests need, where it is more than the default."""
     each = [
         {
             "max_bias_entries": len(p.logit_bias or ()),
             "max_end_ids": len(p.end_ids),
             "max_word_tokens": sum(map(len, (*p.bad_words, *p.stop_words, *p.dry_breakers))),
-            "max_dry_window": min(p.dry_window or 0, length) if p.dry_multiplier else 0,
+            "max_dry_window": min(p.dry_window or 0, 1 << 20) if p.dry_multiplier else 0,
             "max_beam_width": p.beam_width,
             "dense_bias": p.embedding_bias is not None,
         }
@@ -40,7 +40,7 @@ def take(
 ) -> DynamicDecodeLayer:
     """A decoder for these requests, of up to `length` tokens. No other call has it meanwhile."""
     rows, vocab = logits.shape
-    needs = {"max_batch_size": rows, "max_seq_len": length + 1, **_needs(params, length)}
+    needs = {"max_batch_size": rows, "max_seq_len": length + 1, **_needs(params)}
     kept = _idle.pop(model, None)
     if (
         kept is not None

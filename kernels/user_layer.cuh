@@ -1,6 +1,10 @@
 // Makes a `Layer` of a user's file. This text is repeated for each such layer, with USER_NAME (its
 // member of `State` and `Tables`), USER_CLASS and USER_HAS_TABLES defined, and the file included.
 
+#ifndef __CUDACC__
+#define __device__
+#endif
+
 namespace USER_NAME {
 
 // All that a user's functions know of their row. docs/writing-a-layer.md describes it.
@@ -8,7 +12,7 @@ class Request {
   const ::Row& row;
 
  public:
-  const decltype(::State::USER_NAME)& fields;
+  const decltype(::State::USER_NAME) fields;  // a copy, so that each is loaded once for a span
 #if USER_HAS_TABLES
   const decltype(::Tables::USER_NAME)& tables = row.tables().USER_NAME;
 #endif
