@@ -9,8 +9,9 @@ NOINLINE void keep_heavier(float weight) {
   if (sh.kept.first.value < INF) {
     measure();
     best = -INF;
-    for (int t = threadIdx.x; t < sh.row.tiles; t += kThreads)
-      if (sh.tiles[t].mass > 0) best = fmaxf(best, sh.tiles[t].top);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i)
+      if (Summary tile = sh.tiles[own_tile(i)]; tile.mass > 0) best = fmaxf(best, tile.top);
     best = block_max(best);
   }
   raise_floor(fminf(view_weigher().value_at(weight), best));

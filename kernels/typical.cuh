@@ -3,9 +3,9 @@
 struct TypicalLayer : Layer {
   static INLINE float value_of(float level) { return kFromProbs ? exp2f(level) : level; }
 
-  // The whole block.
-  static NOINLINE void keep_typical(float p) {
-    Depths depths = measure_depths();
+  static NOINLINE void filter(const Row&) {
+    float p = shared().row.state.typical.p;
+    Depths depths = measure_depths(true);
     Weigher weigher = view_weigher();
     auto level_at = [&](float depth) {
       return weigher.top_level - __fdividef(depth, weigher.scale);
@@ -13,14 +13,13 @@ struct TypicalLayer : Layer {
     Ranking ranking = {true, level_at(depths.mean)};
     // Down to this depth lies more than p of the mass (by Markov's inequality), and all that is
     // deeper is further from the mean than the best token is.
-    float reach = 1.01f * fmaxf(sqrtf(__fdividef(depths.mean_square, 1 - p)), 2 * depths.mean);
+    float reach =
+        1.01f * fmaxf(sqrtf(__fdividef(depths.mean_square, 1 - p)), 2 * float(depths.mean));
     float floor = fminf(value_of(level_at(reach + 0.01f)), weigher.top);
-    Token last = find_cut(p * double(depths.mass), true, floor, ranking).token;
+    Token last = find_cut(p * depths.total, true, floor, ranking).token;
     if (last.id < 0) return;
     float radius = -ranking.score(last.value);
     raise_floor(fminf(value_of(ranking.centre - radius), last.value));
     keep_from({fmaxf(value_of(ranking.centre + radius), last.value), 0});
   }
-
-  static INLINE void filter(const Row& row) { keep_typical(row.state.typical.p); }
 };

@@ -1,31 +1,38 @@
 // XTC: by chance, removes all but the last of the tokens that reach a threshold.
 struct XtcLayer : Layer {
-  // The whole block.
-  static NOINLINE void exclude_top(float threshold) {
-    float floor = fmaxf(view_weigher().value_at(threshold * kept_mass()), -kFloatMax);
+  // The whole block: the kept token that ranks last among those that reach `floor`. Its id is -1
+  // unless there are several. Few tiles hold any, so they are read in the plainest way.
+  static INLINE Token last_reaching(float floor) {
     Token last = {INF, -1};
-    int count = 0;
-    visit_listed(0, list_tiles(floor), [&](const Span& span, int id) {
+    int tiles = list_tiles(floor), count = 0;
+#pragma unroll 1
+    for (int i = warp(); i < tiles; i += kWarps) {
+      int id = span_id(shared().listed[i]);
+      Span span = read_span(id);
 #pragma unroll
       for (int j = 0; j < kSpan; ++j) {
-        count += span.z[j] >= floor;
-        if (span.z[j] >= floor && span.z[j] <= last.value) last = {span.z[j], id + j};
+        bool reaches = span.z[j] >= floor;
+        count += reaches;
+        if (reaches & !ranks_within(span.z[j], id + j, last)) last = {span.z[j], id + j};
       }
-    });
-    if (block_sum(count) < 2) return;
+    }
+    if (block_sum(count) < 2) return {INF, -1};
     float value = block_min(last.value);
-    Token first = {value, -block_min(last.value == value ? -last.id : 1)};
-    float weight = view_weigher()(value);
+    return {value, -block_min(last.value == value ? -last.id : 1)};
+  }
+
+  static NOINLINE void filter(const Row&) {
+    const auto& state = shared().row.state.xtc;
+    if (uniform(row_random(kXtc).first) >= state.probability) return;
+    float least = state.threshold * float(kept_mass());
+    Token first = last_reaching(fmaxf(view_weigher().value_at(least), -kFloatMax));
+    if (first.id < 0) return;
+    float weight = view_weigher()(first.value);
     narrow([&](Kept& kept) {
       // Weights start from 1 again, or those of a very unlikely rest would all be 0.
       kept.first = first;
       kept.clipped_weight = __fdividef(kept.clipped_weight, weight);
-      shared().view.top = value;
+      shared().view.top = first.value;
     });
-  }
-
-  static INLINE void filter(const Row& row) {
-    const auto& state = row.state.xtc;
-    if (uniform(row_random(kXtc).first) < state.probability) exclude_top(state.threshold);
   }
 };

@@ -17,7 +17,7 @@ class EtaCutoffLayer(BuiltinLayer):
 
     stage = Stage.LATE_FILTER
     fields = {"cutoff": torch.float32, "root": torch.float32}
-    _source, _includes = "eta_cutoff.cuh", ("entropy.cuh", "cutoff.cuh")
+    _source, _includes = "eta_cutoff.cuh", ("depths.cuh", "cutoff.cuh")
 
     def pack(self, params: SamplingParams) -> Values:
         if not (eta := params.eta_cutoff):

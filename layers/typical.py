@@ -19,7 +19,7 @@ class TypicalLayer(BuiltinLayer):
 
     stage = Stage.LATE_FILTER
     fields = {"p": torch.float32}
-    _source, _includes = "typical.cuh", ("entropy.cuh",)
+    _source, _includes = "typical.cuh", ("depths.cuh",)
 
     def pack(self, params: SamplingParams) -> Values:
         return {"p": max(params.typical_p * ROUNDING, TINY)} if params.typical_p < 1 else None
