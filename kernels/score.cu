@@ -12,7 +12,7 @@ struct RankCounter {
         span_id(token.id & -kSpan),
         count(0) {}
 
-  // Any thread. A span at a negative id holds no token.
+  // Any thread.
   INLINE void add(const Span& span, int id) {
     float least = unsigned(id) < span_id ? value : above;
 #pragma unroll
@@ -23,32 +23,9 @@ struct RankCounter {
 // One whole warp: summarises its share of the row as `scan` does, and counts on the way.
 INLINE int scan_and_count(Share share, Batch batch, Token token, Summary* summaries) {
   const Row& row = shared().row;
-  const Logit* logits = row.logits;
-  int vocab = row.vocab;
-  float scale = row.plan.scale;
   RankCounter counter(token);
-  auto visit = [&](const Packed& packed, int id) {
-    Span span = unpack(packed);
-    counter.add(span, id);
-    summarize(span, id, kMass, scale, summaries);
-  };
-  if (share.id < 0) return 0;
-  if (is_aligned(logits)) {
-    trim(batch.of[0], vocab - share.id);
-    while (true) {
-#pragma unroll
-      for (int u = 0; u < kAhead; ++u) visit(batch.of[u], share.id - u * share.stride);
-      if ((share.id -= kAhead * share.stride) < 0) return counter.count;
-      batch = load_batch(logits, vocab, share);
-    }
-  }
-#pragma unroll 1
-  for (int id = share.id, ahead = id; id >= 0; id -= share.stride) {
-#pragma unroll 1
-    for (; ahead >= max(id - kAhead * share.stride, 0); ahead -= share.stride)
-      prefetch_tile(logits, vocab, 0, ahead);
-    visit(load_span(logits, vocab, id), id);
-  }
+  scan_share(row.logits, share, batch, 0, kMass, row.plan.scale, summaries, nullptr,
+             [&](const Span& span, int id) { counter.add(span, id); });
   return counter.count;
 }
 
