@@ -92,7 +92,9 @@ class Rows:
         values = self.vector(tensor, name, shared)
         if values.dtype in (torch.int64, torch.int32):
             return values
-        if values.dtype not in (torch.uint64, torch.uint32):
+        if values.dtype == torch.uint64:
+            return values.view(torch.int64)
+        if values.dtype != torch.uint32:
             check_integers(values, name)
         return values.long()
 

@@ -90,6 +90,12 @@ _define(
 )
 
 
+def _can_fill(probs: Tensor, logits: Tensor) -> bool:
+    """Whether a draw can write straight to `probs`. It cannot to the logits that it is reading."""
+    apart = probs.untyped_storage().data_ptr() != logits.untyped_storage().data_ptr()
+    return apart and probs.is_contiguous() and probs.shape == logits.shape
+
+
 def _sample_greedy(
     logits: Tensor,
     token_ids: Tensor,
@@ -107,7 +113,7 @@ def _sample_greedy(
     if isinstance(penalty, Tensor) or penalty != 1:
         history = History(token_ids[:, :step], step if lengths is None else lengths)
     logprobs = -1 if cum_log_probs is None and log_probs is None else 0
-    direct = probs is not None and probs.is_contiguous() and probs.shape == logits.shape
+    direct = probs is not None and _can_fill(probs, logits)
     out = _outputs(logits, logprobs, probs is not None and not direct)
     options = Options(clipped=clipped, logprobs=logprobs, logprobs_mode=LogprobsMode.SAMPLED)
     _draw(logits, columns, options, out._replace(probs=probs) if direct else out, history)

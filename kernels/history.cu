@@ -74,8 +74,8 @@ INLINE void penalize_vector(Vector& vector, unsigned seen, float penalty) {
     Logit x = vector.of[0];
 #pragma unroll
     for (int j = 1; j < kPerVector; ++j) x = j == place ? vector.of[j] : x;
-    x = to_logit(
-        penalized(to_value(kDtype == kFloat32 ? __float_as_uint(x) : unsigned(x)), penalty));
+    float z = to_value(kDtype == kFloat32 ? __float_as_uint(x) : unsigned(x));
+    x = to_logit(repeat_penalty(z, penalty));
 #pragma unroll
     for (int j = 0; j < kPerVector; ++j) vector.of[j] = j == place ? x : vector.of[j];
   }

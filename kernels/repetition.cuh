@@ -2,20 +2,24 @@
 
 INLINE bool is_penalty(float penalty) { return penalty > 0 && penalty <= kFloatMax; }
 
-INLINE float penalized(float z, float penalty) {
-  return z < 0 ? __fmul_rn(z, penalty) : __fdiv_rn(z, penalty);
-}
-
 // The repetition penalty, for the tokens whose bit is set in `Row::bitmask`.
 struct RepetitionLayer : Layer {
   static INLINE void prefetch(const Row& row, int id) { ::prefetch(row.bitmask + id / 32); }
 
+  static INLINE unsigned seen_in(const Row& row, int id) {
+    return global(row.bitmask)[id / 32] >> id % 32 & 0xff;
+  }
+
+  static INLINE Reach reach(const Row& row, int id) {
+    return !seen_in(row, id) ? kUntouched : row.state.repetition.penalty > 1 ? kLowered : kChanged;
+  }
+
   static INLINE void edit(const Row& row, int id, Span& span) {
-    unsigned seen = global(row.bitmask)[id / 32] >> id % 32 & 0xff;
+    unsigned seen = seen_in(row, id);
     if (!seen) return;
 #pragma unroll
     for (int j = 0; j < kSpan; ++j)
-      if (seen >> j & 1) span.z[j] = penalized(span.z[j], row.state.repetition.penalty);
+      if (seen >> j & 1) span.z[j] = repeat_penalty(span.z[j], row.state.repetition.penalty);
   }
 };
 

@@ -89,6 +89,13 @@ def test_a_batch_of_decoding_and_first_token_rows_is_the_decoders(backend, on_de
 
 
 @alone
+def test_the_distribution_may_replace_the_logits(on_device):
+    logits = on_device(TENTHS.clone())
+    ops.sample_greedy(logits, on_device([[0]]), 0, 2, 1.0, 1.0, output_all_probs=logits)
+    assert logits[0].tolist() == pytest.approx([4 / 7, 3 / 7, 0, 0], abs=1e-5)
+
+
+@alone
 def test_one_seed_gives_fresh_draws_at_each_step(on_device):
     logits, tokens = on_device(make_rows("equal", 2, SMALL)), on_device([[0] * 4] * 2)
     for step in range(4):
