@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from decoding import SamplingParams
+from decoding import SamplingParams, hf
 from decoding.layers import BaseSamplingLayer
 
 
@@ -49,25 +49,18 @@ def z_score(tokens: list[int], key: int) -> float:
 
 
 def main(argv: list[str] | None = None) -> None:
-    from common import add_model_flags, encode, load_model
-
-    from decoding import hf
+    import common  # only the demonstration needs transformers
 
     parser = argparse.ArgumentParser(description=__doc__)
-    add_model_flags(parser)
+    common.add_model_flags(parser)
     args = parser.parse_args(argv)
-    model, tokenizer = load_model(args.model, args.device, args.dtype)
-    prompt = encode(tokenizer, "Tell me a long story about a lighthouse.")
-    keys = {"plain": None, "marked": 2024}
-    outputs = model.generate(
-        torch.tensor([prompt, prompt], device=args.device),
-        custom_generate=hf.generate,
-        params=[
-            WatermarkParams(watermark_key=key, seed=1, max_tokens=120) for key in keys.values()
-        ],
-        layers=[GreenListLayer],
-    )
-    for name, tokens in zip(keys, outputs[:, len(prompt) :].tolist(), strict=True):
+    model, tokenizer = common.load_model(args.model, args.device, args.dtype)
+    ids = torch.tensor([common.encode(tokenizer, "Tell me a story.")], device=model.device)
+    usual = {"attention_mask": torch.ones_like(ids), "min_new_tokens": 100, "max_new_tokens": 100}
+    for name, key in {"plain": None, "marked": 2024}.items():
+        ours = {"params": WatermarkParams(watermark_key=key, seed=1), "layers": [GreenListLayer]}
+        output = model.generate(ids, custom_generate=hf.generate, **usual, **ours)
+        tokens = output[0, ids.shape[1] :].tolist()
         print(f"{name}: z = {z_score(tokens, 2024):.1f}\n{tokenizer.decode(tokens).strip()}\n")
 
 

@@ -1,10 +1,6 @@
 // Makes a `Layer` of a user's file. This text is repeated for each such layer, with USER_NAME (its
 // member of `State` and `Tables`), USER_CLASS and USER_HAS_TABLES defined, and the file included.
 
-#ifndef __CUDACC__
-#define __device__
-#endif
-
 namespace USER_NAME {
 
 // All that a user's functions know of their row. docs/writing-a-layer.md describes it.

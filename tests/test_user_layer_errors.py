@@ -9,8 +9,7 @@ import torch
 from decoding import DynamicDecodeLayer, SamplingParams
 from decoding.kernels import compiler
 from decoding.kernels.compiler import CompileError
-from decoding.kernels.protocol import Stage
-from decoding.layers import BaseSamplingLayer, PenaltyLayer, TopKSamplingLayer
+from decoding.layers import BaseSamplingLayer, PenaltyLayer, Stage, TopKSamplingLayer
 from tests.emulator import Emulator, emulated
 from tests.test_user_layers import LAYERS
 

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from decoding import FinishReason, SamplingParams
-from decoding.kernels.protocol import Stage
-from decoding.layers import BaseSamplingLayer
+from decoding.layers import BaseSamplingLayer, Stage
 from tests.helpers_backends import alone, everywhere, gpu_only
 from tests.helpers_gpu import capture
 
