@@ -2,6 +2,13 @@
 
 from decoding.decoder import DynamicDecodeLayer
 from decoding.params import SamplingParams
-from decoding.result import Beam, DecodeResult, FinishReason
+from decoding.result import Beam, DecodeResult, FinishReason, VerifyResult
 
-__all__ = ["Beam", "DecodeResult", "DynamicDecodeLayer", "FinishReason", "SamplingParams"]
+__all__ = [
+    "Beam",
+    "DecodeResult",
+    "DynamicDecodeLayer",
+    "FinishReason",
+    "SamplingParams",
+    "VerifyResult",
+]

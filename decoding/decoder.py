@@ -1,7 +1,9 @@
 """The layer that runs all the others."""
 
+import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -9,14 +11,16 @@ from torch import Tensor
 
 from decoding.kernels.protocol import Draw, LogprobsMode, Stage
 from decoding.layers import _inputs as inputs
+from decoding.layers._drafts import DraftIds, DraftParents
 from decoding.layers._inputs import BatchSlots, TokenLists
 from decoding.layers.base import BaseSamplingLayer, LayerFactory
 from decoding.layers.beam_search import BeamLogProbsLayer, BeamSearchLayer, refuse_beams
 from decoding.layers.drawing import DrawingLayer
 from decoding.layers.lineup import default_layers
+from decoding.layers.speculative import Verifier
 from decoding.layers.token_bitmask import TokenBitmaskLayer
 from decoding.params import SamplingParams
-from decoding.result import Beam, DecodeResult
+from decoding.result import Beam, DecodeResult, VerifyResult
 
 _CHUNK = 1 << 21  # logits that the torch back end takes at once, so that they stay in the cache
 
@@ -76,6 +80,7 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         self._drawing = [layer for layer in self.layers if isinstance(layer, DrawingLayer)]
         self._search = next((x for x in self.layers if isinstance(x, BeamSearchLayer)), None)
         self._requests = self._search or self._slots
+        self._verifier = Verifier(self._slots, refused=self._search._bit if self._search else 0)
 
     def _lineup(self) -> Sequence[LayerFactory]:
         beams = [BeamLogProbsLayer, BeamSearchLayer] * (self.capacity.max_beam_width > 1)
@@ -116,14 +121,19 @@ class DynamicDecodeLayer(BaseSamplingLayer):
 
     def warmup(self, dtype: torch.dtype) -> None:
         inputs.check_dtype(dtype)
-        dtypes = [dtype] * self._fuses
-        if self._fuses:
-            self._slots.backend.warmup(dtype, draws=True, edits=False)
-        if self._unfusable or not self._fuses:
-            self._slots.backend.warmup(torch.float32, draws=True, edits=True)
-            dtypes.append(torch.float32)
-        if self._search:
-            self._search._load(dtypes)
+        by_layer = bool(self._unfusable or not self._fuses)
+        backend = self._slots.backend
+        loads: list[Callable[[], object]] = []
+        for each in dict.fromkeys([dtype] * self._fuses + [torch.float32] * by_layer):
+            edits = by_layer and each == torch.float32
+            loads.append(functools.partial(backend.warmup, each, draws=True, edits=edits))
+            if self.capacity.max_draft_tokens:
+                loads.append(functools.partial(self._verifier.load, each))
+            if self._search:
+                loads.append(functools.partial(self._search._load, each))
+        with ThreadPoolExecutor() as pool:  # the kernels compile side by side
+            for loading in [pool.submit(load) for load in loads]:
+                loading.result()
 
     def forward(
         self,
@@ -154,6 +164,39 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         elif rows:
             self._sample(logits, slots, token_bitmask, result)
         return result
+
+    def verify(
+        self,
+        logits: Tensor,
+        batch_slots: BatchSlots,
+        draft_ids: DraftIds,
+        draft_probs: Tensor | None = None,
+        token_bitmask: Tensor | None = None,
+        *,
+        draft_parents: DraftParents | None = None,
+        max_depth: int | None = None,
+        out: VerifyResult | None = None,
+    ) -> VerifyResult:
+        """Add each row's accepted drafts and one more token, as plain decoding would draw them.
+
+        Args:
+            logits: `[B, K + 1, >= vocab_size]`. Position 0 follows the slot's last token, and
+                position i + 1 follows draft i. Never written.
+            batch_slots: As for `forward`.
+            draft_ids: `[B, K]`, with -1 after a shorter draft; or a list for each row.
+            draft_probs: `[B, K, >= vocab_size]`: the distributions that the drafts were drawn from,
+                for rejection sampling. Without them, the tokens are those that `forward` draws.
+            token_bitmask: int32 `[B, K + 1, ceil(vocab_size / 32)]`: a mask for each position.
+            draft_parents: `[B, K]` or `[K]`, for a tree: the draft that each one follows, or -1.
+            max_depth: The most drafts on one path of the tree. The default is K.
+            out: An earlier result of the same shape, to overwrite.
+        """
+        if self._search:
+            self._search._groups.refuse(batch_slots, "verify")
+        step = self._step if token_bitmask is None else self._masked_step
+        how = step if self._is_fused() else self._edit_by_layer
+        drafts = draft_ids, draft_probs, draft_parents, max_depth
+        return self._verifier.verify(how, logits, batch_slots, drafts, token_bitmask, out)
 
     def _is_fused(self) -> bool:
         """Whether the layers that are in use can all run in one kernel."""
@@ -207,9 +250,10 @@ class DynamicDecodeLayer(BaseSamplingLayer):
             elif first <= layer.stage <= last and layer._bit & wanted:
                 layer.forward(scratch, slots)
 
-    def _step_by_layer(
-        self, logits: Tensor, slots: Tensor, bitmask: Tensor | None, result: DecodeResult
-    ) -> None:
+    def _edit_by_layer(
+        self, logits: Tensor, slots: Tensor, bitmask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Run the layers before the draw on a copy; return it, and the rows behind log-probs."""
         storage = self._slots.storage
         logits = logits[:, : self.capacity.vocab_size]
         scratch = torch.empty(logits.shape, dtype=torch.float32, device=self.device).copy_(logits)
@@ -220,6 +264,12 @@ class DynamicDecodeLayer(BaseSamplingLayer):
             reference = torch.empty_like(scratch)
             torch.where(processed, scratch, logits, out=reference)
         self._run_stages(Stage.EARLY_FILTER, Stage.EARLY_FILTER, scratch, slots, None)
+        return scratch, reference
+
+    def _step_by_layer(
+        self, logits: Tensor, slots: Tensor, bitmask: Tensor | None, result: DecodeResult
+    ) -> None:
+        scratch, reference = self._edit_by_layer(logits, slots, bitmask)
         top_k, top_p = self._drawing
         has_k = bool(top_k._bit & self._slots.wanted())
         if has_k:

@@ -103,3 +103,44 @@ class DecodeResult:
 
     def __repr__(self) -> str:
         return f"DecodeResult(token_ids={self.token_ids}, finish_reasons={self.finish_reasons})"
+
+
+@dataclass(frozen=True, eq=False)
+class VerifyResult:
+    """The tensors of one verification of K drafts per row, on the decoder's device."""
+
+    token_ids: Tensor
+    """int64 `[B, K + 1]`: the tokens that were added, then -1."""
+    path: Tensor
+    """int64 `[B, K]`: the indices of the accepted drafts, then -1."""
+    num_tokens: Tensor
+    """int32 `[B]`: how many tokens were added; 0 for a skipped or frozen row."""
+    finish_reasons: Tensor
+    """int32 `[B]`: values of `FinishReason`."""
+    log_probs: Tensor
+    """float32 `[B, K + 1]`; 0 where not asked for, and in unused places."""
+    cum_log_probs: Tensor
+    """float32 `[B]`: the sum over the request's output; 0 where not asked for."""
+    top_ids: Tensor
+    """int64 `[B, K + 1, max_logprobs]`, best first; -1 in unused places."""
+    top_log_probs: Tensor
+    """float32 `[B, K + 1, max_logprobs]`; -inf in unused places."""
+
+    @classmethod
+    def _empty(cls, rows: int, positions: int, top: int, device: torch.device) -> "VerifyResult":
+        def empty(dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.empty((rows, *shape), dtype=dtype, device=device)
+
+        return cls(
+            token_ids=empty(torch.int64, positions),
+            path=empty(torch.int64, positions - 1),
+            num_tokens=empty(torch.int32),
+            finish_reasons=empty(torch.int32),
+            log_probs=empty(torch.float32, positions),
+            cum_log_probs=empty(torch.float32),
+            top_ids=empty(torch.int64, positions, top),
+            top_log_probs=empty(torch.float32, positions, top),
+        )
+
+
+VERIFY_FIELDS = tuple(VerifyResult.__annotations__)

@@ -11,6 +11,7 @@ from decoding.layers.eta_cutoff import EtaCutoffLayer
 from decoding.layers.min_p import MinPLayer
 from decoding.layers.no_repeat_ngram import NoRepeatNgramLayer
 from decoding.layers.penalty import PenaltyLayer
+from decoding.layers.speculative import SpeculativeLayer
 from decoding.layers.stop_criteria import StopCriteriaLayer
 from decoding.layers.stop_words import StopWordsLayer
 from decoding.layers.thinking_budget import ThinkingBudgetLayer
@@ -32,6 +33,7 @@ __all__ = [
     "MinPLayer",
     "NoRepeatNgramLayer",
     "PenaltyLayer",
+    "SpeculativeLayer",
     "Stage",
     "StopCriteriaLayer",
     "StopWordsLayer",

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -209,12 +209,11 @@ class BeamSearchLayer(BaseSamplingLayer):
 
     def warmup(self, dtype: torch.dtype) -> None:
         super().warmup(dtype)
-        self._load([dtype])
+        self._load(dtype)
 
-    def _load(self, dtypes: Iterable[torch.dtype]) -> None:
+    def _load(self, dtype: torch.dtype) -> None:
         if isinstance(self._beams, CudaBeams):
-            for dtype in dtypes:
-                self._beams.load(dtype)
+            self._beams.load(dtype)
 
     def forward(
         self,
