@@ -73,7 +73,7 @@ class Verifier:
         slots = shared.batch(logits[:, 0], batch_slots)
         checked = check_drafts(shared, logits, *drafts)
         bitmask = None if bitmask is None else check_bitmasks(bitmask, logits)
-        result = self._result(*checked.ids.shape, out)
+        result = self._result(slots.shape[0], checked.ids.shape[1], out)
         if not slots.shape[0]:
             return result
         if isinstance(how, Draw):
