@@ -24,7 +24,7 @@ from decoding.kernels.runtime import Runtime
 Columns = Mapping[Column, Tensor | float]
 """Numbers, or 1-D tensors with one cell for each row or one for all. `DEFAULTS` has the rest."""
 
-DEFAULTS: Columns = dict.fromkeys(Column, 0) | {
+DEFAULTS: dict[Column, float] = dict.fromkeys(Column, 0) | {
     Column.BANNED_ID: -1,
     Column.TEMPERATURE: 1.0,
     Column.TOP_P: 1.0,
@@ -135,27 +135,25 @@ def _table_width(vocab: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _float_bits(value: float) -> int:
+def _constant(column: Column, value: float) -> int:
+    if column < Column.TEMPERATURE:
+        return int(value) % 2**64
     return int.from_bytes(struct.pack("<f", value), "little")
 
 
-def _constant(column: Column, value: float) -> int:
-    return _float_bits(value) if column >= Column.TEMPERATURE else int(value) % 2**64
-
-
-_DEFAULT_FIELDS = [_constant(c, float(DEFAULTS[c])) for c in Column] + [0] * (2 * len(Column))
+_DEFAULT_FIELDS = [_constant(c, DEFAULTS[c]) for c in Column] + [0] * (2 * len(Column))
 
 
 def _column_fields(columns: Columns) -> list[int]:
     """The arrays at the head of `ColumnArgs`."""
     fields, count = _DEFAULT_FIELDS.copy(), len(DEFAULTS)
     for column, value in columns.items():
-        if isinstance(value, Tensor):
+        if isinstance(value, (int, float)):
+            fields[column] = _constant(column, value)
+        else:
             fields[column] = value.data_ptr()
             fields[count + column] = value.stride(0) * value.itemsize if value.shape[0] > 1 else 0
             fields[2 * count + column] = CELLS[value.dtype]
-        else:
-            fields[column] = _constant(column, value)
     return fields
 
 

@@ -37,9 +37,11 @@ INLINE void mark_history(const HistoryArgs& args, long long index, int length, i
 
 // One block per row: the bitmap that `RepetitionLayer` reads.
 KERNEL mark_seen(const HistoryArgs args) {
+  long long index = blockIdx.x;
+  Cell cell(args, kPositionColumn, index);
   await_predecessor();
-  long long index = blockIdx.x, length = Cell(args, kPositionColumn, index).value();
-  length = max(0ll, min(length, (long long)args.history_width));
+  cell.load();
+  int length = max(0ll, min(cell.value(), (long long)args.history_width));
   unsigned* bits = static_cast<unsigned*>(args.output) + index * (args.vocab / 32);
   mark_history<false>(args, index, length, 0, args.vocab, bits);
 }
@@ -113,6 +115,7 @@ KERNEL penalize_once(const HistoryArgs args) {
   int start = first + threadIdx.x * kPerVector;
   load(start);
   Cell cell(args, kPenaltyColumn, part.index);
+  cell.load();
   unsigned* bits = reinterpret_cast<unsigned*>(shared_memory + (kSharedBytes + 15) / 16 * 16);
   mark_history<true>(args, part.index, args.history_width, first, end, bits);
   float penalty = __int_as_float(cell.value());

@@ -11,18 +11,21 @@ struct RowPart {
   INLINE explicit RowPart(int blocks) : index(blockIdx.x / blocks), block(blockIdx.x % blocks) {}
 };
 
-// A constant, or the aligned 8 bytes around a tensor's cell.
+// One row's value in a column.
 struct Cell {
-  unsigned long long bits;
+  unsigned long long bits;  // a constant, or an address; after `load`, the 8 bytes around it
   int shift, kind;
 
-  // Any thread: starts to load the cell.
+  // Any thread, even before `await_predecessor`.
   INLINE Cell(const ColumnArgs& args, int column, long long index)
-      : bits(args.sources[column]), shift(0), kind(args.kinds[column]) {
+      : bits(args.sources[column] + index * args.strides[column]),
+        shift(0),
+        kind(args.kinds[column]) {}
+
+  INLINE void load() {
     if (kind == kConstantCell) return;
-    unsigned long long address = bits + index * args.strides[column];
-    shift = address % 8 * 8;
-    bits = *global(reinterpret_cast<const unsigned long long*>(address & ~7ull));
+    shift = bits % 8 * 8;
+    bits = *global(reinterpret_cast<const unsigned long long*>(bits & ~7ull));
   }
 
   // An integer, or the bits of a float.
@@ -43,24 +46,31 @@ struct Cells {
   }
 };
 
-INLINE Cell load_cell(const ColumnArgs& args, long long index) {
-  return Cell(args, min(lane(), int(kColumns) - 1), index);
-}
-
 INLINE const Logit* row_logits(const ColumnArgs& args, long long index) {
   return static_cast<const Logit*>(args.logits) + index * args.row_stride;
 }
 
 INLINE bool is_within(float x, float most) { return x >= 0 && x <= most; }
 
-// One thread: points the block's row at its logits. A row that is `skipped` has a bad parameter.
-INLINE void open_row(const ColumnArgs& args, long long index, bool skipped) {
-  Row& row = shared().row;
-  row.logits = row.reference = row_logits(args, index);
-  row.vocab = args.vocab;
-  row.tiles = (args.vocab + kTile - 1) / kTile;
-  row.skipped = skipped;
-  row.active = 0;
+// The whole block: opens its row, and returns what `begin_scan` does. Meanwhile the whole of warp 0
+// calls `plan(cells)`, which sets `Row::skipped` if a parameter is bad.
+template <class Planner>
+INLINE Batch open_row(const ColumnArgs& args, long long index, Share share, Planner plan) {
+  const Logit* logits = row_logits(args, index);
+  Cell cell(args, warp() == 0 ? min(lane(), int(kColumns) - 1) : 0, index);
+  if (threadIdx.x == 0) {
+    Row& row = shared().row;
+    row.logits = row.reference = logits;
+    row.vocab = args.vocab;
+    row.tiles = (args.vocab + kTile - 1) / kTile;
+    row.active = 0;
+  }
+  await_predecessor();
+  if (warp() == 0) cell.load();
+  Batch batch = begin_scan(logits, args.vocab, share);
+  if (warp() == 0) plan(Cells{cell.value()});
+  __syncthreads();
+  return batch;
 }
 
 // The whole block: `scanned_last` for an operator. The counters belong to the loaded program, so

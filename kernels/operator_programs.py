@@ -134,7 +134,7 @@ def operator_program(
         parts.append(_part(layer, 1 << place))
         constants[f"{_camel(layer.name)}Bit"] = 1 << place
     names = ", ".join(f"k{name} = {value}" for name, value in constants.items())
-    header = f"enum : int {{ {names} }};\nconstexpr float kTiny = {TINY};\n"
+    header = f"enum : int {{ {names} }};\n#define TINY {TINY}f\n"
     file, arguments = KERNELS[kernel]
     files, structs = ("operator.cuh", file), (_COLUMN_ARGS, _SCAN_ARGS, arguments)
     core = program.assemble(files, structs, layout, parts, table_width, dtype, from_probs)

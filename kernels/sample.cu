@@ -8,23 +8,23 @@ INLINE void plan_sample(const SampleArgs& args, long long index, Cells cells) {
   float min_p = cells.real(kMinPColumn), threshold = cells.real(kThresholdColumn);
   float penalty = cells.real(kPenaltyColumn);
   if (lane() != 0) return;
-  open_row(args, index,
-           !(position >= 0 && k >= -1 && is_within(temperature, kFloatMax) && is_within(p, 1) &&
-             is_within(min_p, 1) && threshold == threshold && is_penalty(penalty)));
+  Row& row = shared().row;
+  row.skipped =
+      !((position >= 0) & (k >= -1) & is_within(temperature, kFloatMax) & is_within(p, 1) &
+        is_within(min_p, 1) & (threshold == threshold) & is_penalty(penalty));
 
   if (args.splits_seed && index) seed = philox(seed, index, kSplit).first;
   Plan plan = plain_plan(seed, position);
   bool greedy = temperature == 0 || (p == 0 && (k <= 0 || args.zero_p_is_greedy));
   plan.top_k = greedy ? 1 : k > 0 && k < args.vocab ? k : 0;
-  if (temperature > 0) plan.temperature = fmaxf(temperature, kTiny);
-  if (p > 0) plan.top_p = fmaxf(p, kTiny);
+  if (temperature > 0) plan.temperature = fmaxf(temperature, TINY);
+  if (p > 0) plan.top_p = fmaxf(p, TINY);
   plan.clipped = args.clipped;
   plan.logprobs = args.logprobs;
   plan.logprobs_mode = args.logprobs_mode;
 
-  Row& row = shared().row;
   row.plan = plan;
-  row.state.min_p.min_p = row.state.late_min_p.min_p = fmaxf(min_p, kTiny);
+  row.state.min_p.min_p = row.state.late_min_p.min_p = fmaxf(min_p, TINY);
   row.state.threshold.least = threshold;
   row.state.repetition.penalty = penalty;
   row.state.banned_id.id = banned;
@@ -40,10 +40,7 @@ KERNEL sample(const SampleArgs args) {
   RowPart part(args.blocks);
   long long index = part.index;
   Share share(args.vocab, part.block, args.blocks);
-  await_predecessor();
-  Batch batch = begin_scan(row_logits(args, index), args.vocab, share);
-  if (warp() == 0) plan_sample(args, index, {load_cell(args, index).value()});
-  __syncthreads();
+  Batch batch = open_row(args, index, share, [&](Cells cells) { plan_sample(args, index, cells); });
   Workspace* workspace = static_cast<Workspace*>(args.workspace) + index;
   if (!row.skipped) scan(share, batch, workspace);
   if (!arrived_last(args, index)) return;

@@ -38,9 +38,9 @@ INLINE void plan_score(const ScoreArgs& args, long long index, Cells cells) {
   Row& row = shared().row;
   Token token = {0, id < 0 ? -1 : kIntMax};
   if (id >= 0 && id < args.vocab) token = {load_value(row_logits(args, index), id), int(id)};
-  open_row(args, index, !is_within(temperature, kFloatMax));
+  row.skipped = !is_within(temperature, kFloatMax);
   row.plan = plain_plan(0, 0);
-  if (temperature > 0) row.plan.temperature = fmaxf(temperature, kTiny);
+  if (temperature > 0) row.plan.temperature = fmaxf(temperature, TINY);
   complete_plan(row, false);
   shared().drawn = token;
 }
@@ -50,10 +50,7 @@ KERNEL score(const ScoreArgs args) {
   RowPart part(args.blocks);
   long long index = part.index;
   Share share(args.vocab, part.block, args.blocks);
-  await_predecessor();
-  Batch batch = begin_scan(row_logits(args, index), args.vocab, share);
-  if (warp() == 0) plan_score(args, index, {load_cell(args, index).value()});
-  __syncthreads();
+  Batch batch = open_row(args, index, share, [&](Cells cells) { plan_score(args, index, cells); });
   Token token = shared().drawn;
   bool known = token.id >= 0 && token.id < args.vocab;
   Workspace* workspace = static_cast<Workspace*>(args.workspace) + index;
