@@ -189,7 +189,7 @@ def _check_log_probs(got, request, logits, bitmask):
         expected = request.log_probs(logits, bitmask)
         order = oracle.rank(expected)
     if request.params.logprobs:
-        best = [int(i) for i in order[: request.params.logprobs] if expected[i] > -math.inf]
+        best = order[expected[order] > -math.inf][: request.params.logprobs].tolist()
     unused = len(got.top_ids) - len(best)
     assert got.top_ids.tolist() == best + [-1] * unused
     wanted = [expected[got.token_ids], *expected[best], *[-math.inf] * unused]

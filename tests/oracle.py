@@ -1,4 +1,4 @@
-"""What a decoding step computes, written for reading. It imports nothing from the library.
+"""What a decoding step computes, written for reading. It shares no rule with the library.
 
 A row passes through three lists of rules: `EDITS` change logits, `MASKS` name banned ids, and
 `filters` thin out the ranked probabilities. A new sampler is one function in one of those lists.
@@ -8,6 +8,14 @@ Edits are defined in float32, so that the same values tie; all that follows is f
 import math
 
 import numpy as np
+
+from tests.oracle_samplers import (
+    LATE_FILTERS,
+    ends_with,
+    penalize_dry,
+    unforced_ids,
+    within_n_sigma,
+)
 
 NONE, END_ID, STOP_WORD, LENGTH, ERROR = range(5)
 
@@ -38,11 +46,7 @@ def penalize_counts(z, request):
     return np.where(counts > 0, z - presence - frequency * counts, z)
 
 
-EDITS = [add_bias, penalize_repetition, penalize_counts]
-
-
-def ends_with(tokens, suffix):
-    return len(suffix) <= len(tokens) and tokens[len(tokens) - len(suffix) :] == list(suffix)
+EDITS = [add_bias, penalize_repetition, penalize_counts, penalize_dry]
 
 
 def early_end_ids(request, vocab):
@@ -64,7 +68,7 @@ def unlisted_ids(request, vocab):
     return () if allowed is None else set(range(vocab)) - set(allowed)
 
 
-MASKS = [early_end_ids, bad_word_endings, ngram_endings, unlisted_ids]
+MASKS = [early_end_ids, bad_word_endings, ngram_endings, unlisted_ids, unforced_ids]
 
 
 def unpack_bitmask(words, vocab):
@@ -100,8 +104,8 @@ def keep_top_p(probs, request, slack):
 
 def filters(params):
     if params.min_p_last:
-        return [keep_top_k, keep_top_p, keep_min_p]
-    return [keep_min_p, keep_top_k, keep_top_p]
+        return [keep_top_k, keep_top_p, keep_min_p, *LATE_FILTERS]
+    return [keep_min_p, keep_top_k, keep_top_p, *LATE_FILTERS]
 
 
 def rank(values):
@@ -189,6 +193,7 @@ class Request:
         if params.temperature == 0 or (params.top_p == 0 and params.top_k <= 0):
             result[ids[0]] = 1
             return result
+        z[~within_n_sigma(z, params.top_n_sigma, slack)] = -np.inf
         probs = np.exp(log_softmax(z, params.temperature))[ids]
         for keep in filters(params):
             weights = keep(probs, self, slack)
