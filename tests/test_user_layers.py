@@ -10,7 +10,7 @@ import torch
 
 from decoding import FinishReason, SamplingParams
 from decoding.layers import BaseSamplingLayer, Stage
-from tests.helpers_backends import alone, everywhere, gpu_only
+from tests.helpers_backends import Backend, alone, everywhere, gpu_only, on
 from tests.helpers_gpu import capture
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
@@ -198,6 +198,31 @@ def test_alone_an_overridden_forward_is_simply_called(backend):
     layer = backend.layer(NewLayer, 1, VOCAB)
     layer.setup([0], Params(shift=1))
     assert layer.forward(backend.tensor(torch.zeros(1, VOCAB)), [0])[0, 5] == 3
+
+
+@on("emulated", "gpu")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_fused_layer_goes_with_penalties_masks_and_filters_as_in_torch(backend, dtype):
+    vocab, generator = 1500, torch.Generator().manual_seed(0)
+    logits = (torch.randn(5, vocab, generator=generator) * 2).to(dtype)
+    mask = torch.randint(-(2**31), 2**31, (5, 47), generator=generator, dtype=torch.int32)
+    settings = [
+        {"temperature": 0, "echo": 1},
+        {"top_k": 3, "repetition_penalty": 9},
+        {"top_p": 0.7, "logprobs": 0},
+        {"temperature": 0, "presence_penalty": 9, "watermark_strength": -9},
+        {"logit_bias": {700: 5}, "min_p": 0.1, "logprobs": 0, "logprobs_mode": "processed"},
+    ]
+    results = []
+    for each in (backend, Backend("cpu")):
+        decoder, slots = each.decoder(5, vocab, layers=LAYERS), list(range(5))
+        params = [Params(seed=2, watermark_key=3, **setting) for setting in settings]
+        decoder.setup(slots, params, logits.topk(4).indices.tolist())
+        steps = [decoder.forward(each.tensor(logits), slots, m) for m in (None, each.tensor(mask))]
+        steps.append(decoder.forward(each.tensor(logits), slots, return_probs=True))
+        results.append([x.cpu() for s in steps for x in (s.token_ids, s.log_probs)])
+        results[-1].append(steps[-1].probs.cpu())
+    torch.testing.assert_close(*results, rtol=2e-4, atol=1e-5)
 
 
 def test_masks_hold_whatever_a_layer_does(backend):
