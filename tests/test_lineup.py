@@ -13,6 +13,7 @@ from tests.helpers_backends import gpu_only, on
 from tests.helpers_gpu import capture
 from tests.helpers_rows import LARGE_PADDED, MEDIUM, SMALL, make_rows
 from tests.helpers_samplers import LETTERS, check_histories
+from tests.test_speculative import check_against_forward
 
 CONSTRAINTS = [
     {"bad_words": [[0, 1], [31], [1, 1, 300]]},
@@ -36,6 +37,20 @@ def test_one_request_may_use_every_layer(backend):
     others = [{}, {"top_k": 4, "presence_penalty": 0.3}, {"temperature": 0}, {"top_p": 0.9}]
     settings = [EVERYTHING | other | {"logprobs": 2, "top_n_sigma": 30} for other in others]
     check_histories(backend, settings)
+
+
+def test_verified_drafts_are_the_tokens_of_plain_steps(backend):
+    settings = [*CONSTRAINTS, *FILTERS]
+    logits = make_rows("flat", len(settings) * 16, SMALL).view(len(settings), 16, SMALL)
+    logits[:, :, LETTERS] += 10
+    check_against_forward(backend, settings, logits)
+
+
+def test_a_draft_that_completes_a_bad_word_is_rejected(backend):
+    decoder = backend.decoder(1, 10)
+    decoder.setup([0], SamplingParams(temperature=0, bad_words=[[7, 8, 9]]), outputs=[[7]])
+    decoder.verify(backend.tensor(torch.eye(10)[None, [8, 9, 5]]), [0], [[8, 9]])
+    assert decoder.output_ids(0) == [7, 8, 0]
 
 
 def test_filters_on_a_real_model(backend, real_logits):
