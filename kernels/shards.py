@@ -1,0 +1,79 @@
+"""What the ranks that share a vocabulary exchange in a step. Both back ends follow this.
+
+1. Openings: each rank's maximum, mass and best few tokens. They settle greedy rows and a small k.
+2. Counts, for a larger k, and then masses, for top-p: histograms that find the value at the cut,
+   one byte in each round. The first round of counts travels in the openings.
+3. Portions: each rank's mass above the cut and its number of ties at it.
+4. Picks: the token, from the rank to which the draw falls, and what log-probs need.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+MOST_RANKS = 256
+RADIX = 256
+MOST_LISTED = 128
+"""Up to this k, an opening lists tokens. They take as much room as a histogram of counts."""
+NUCLEUS_LISTED = 32
+
+
+class Exchange(IntEnum):
+    OPENINGS = 0
+    COUNTS = 1
+    MASSES = 2
+    PORTIONS = 3
+    PICKS = 4
+    COMMIT = 5  # none: the step ends
+
+
+class Ranks(Protocol):
+    """The collectives of a group. They are ordered on the current stream."""
+
+    rank: int
+    size: int
+
+    def gather(self, mine: Tensor, everyone: Tensor) -> None:
+        """Fill the flat tensor `everyone` with each rank's `mine`, in the order of the ranks."""
+
+    def add(self, integers: Tensor) -> None:
+        """Replace a flat tensor with its sum over the ranks."""
+
+
+class Needs(NamedTuple):
+    """What some requests need of a step. Those of several requests join by their maxima."""
+
+    listed: int = 0  # tokens in an opening
+    large_k: bool = False
+    searches_p: bool = False
+    portions: bool = False
+    picks: bool = False
+    reported: int = 0  # tokens in a pick
+    edits: bool = False  # values may need all 32 bits
+
+    @classmethod
+    def everything(cls, max_logprobs: int) -> "Needs":
+        return cls(MOST_LISTED, True, True, True, True, max_logprobs, True)
+
+    def rounds(self, dtype: torch.dtype) -> int:
+        """The bytes of a float32 that tell any two values apart: see `empty_bits` in CUDA."""
+        return 4 if self.edits else {torch.bfloat16: 2, torch.float16: 3}.get(dtype, 4)
+
+    def exchanges(self, dtype: torch.dtype) -> list[Exchange]:
+        rounds = self.rounds(dtype)
+        return [
+            Exchange.OPENINGS,
+            *[Exchange.COUNTS] * (rounds - 1) * self.large_k,
+            *[Exchange.MASSES] * rounds * self.searches_p,
+            *[Exchange.PORTIONS] * self.portions,
+            *[Exchange.PICKS] * self.picks,
+        ]
+
+
+def owned_ids(ranks: Ranks, vocab_size: int, vocab_size_padded: int) -> range:
+    """The tokens among this rank's columns. There are none if all of those are padding."""
+    width = vocab_size_padded // ranks.size
+    first = ranks.rank * width
+    return range(first, max(min(first + width, vocab_size), first))
