@@ -64,8 +64,10 @@ KERNEL score(const ScoreArgs args) {
   if (!arrived_last(args, index)) return;
 
   int rank = 0;
-  if (warp() == 0)
+  if (warp() == 0) {
+#pragma unroll 1
     for (int block = lane(); block < args.blocks; block += 32) rank += counts[block];
+  }
   float best = open_view(row.logits, 0, row.plan.scale, kMass, workspace->sampled).value;
   bool healthy = best > -INF && !row.skipped;
   TopOutput top = top_output(args, index);

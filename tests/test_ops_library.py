@@ -9,6 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from decoding import ops
+from decoding._bench_cases import Bench
+from decoding._bench_operators import operators
+from decoding._bench_timing import WallClock
+from decoding._bench_workloads import Inputs
 from decoding.kernels import compiler, cuda_operators
 from decoding.kernels.cuda_operators import Counters
 from decoding.kernels.operator_programs import operator_program
@@ -186,3 +190,13 @@ def test_the_manual_page_runs():
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})
+
+
+def test_the_benchmark_suite_measures_every_target(monkeypatch):
+    monkeypatch.setattr("decoding._bench_timing.median", lambda measure, seconds: measure())
+    monkeypatch.setattr(WallClock, "copy_bytes", 1 << 16)
+    cpu = torch.device("cpu")
+    bench = Bench(WallClock(cpu), Inputs(cpu, None, None), 128, torch.bfloat16, [2], [], [])
+    figures = {case.name: case.measure() for case in operators(bench)}
+    assert {"sample, topp", "token_penalty_once", "top_p_sampling_reject", "score"} < set(figures)
+    assert all(figure.value > 0 and figure.reference > 0 for figure in figures.values())
