@@ -205,11 +205,10 @@ class DynamicDecodeLayer(BaseSamplingLayer):
     def _sample(
         self, logits: Tensor, slots: Tensor, bitmask: Tensor | None, result: DecodeResult
     ) -> None:
-        shared = self._slots
-        if self._fuses and not (self._unfusable and self._unfusable & shared.wanted()):
+        if self._is_fused():
             step = self._step if bitmask is None else self._masked_step
             adjacent = logits if logits.stride(1) == 1 else logits.contiguous()
-            shared.draw(step, adjacent, slots, result, bitmask)
+            self._slots.draw(step, adjacent, slots, result, bitmask)
             return
         rows = len(slots)
         chunk = rows if self.backend == "cuda" else max(_CHUNK // self.capacity.vocab_size, 1)

@@ -146,7 +146,7 @@ class BeamSearchLayer(BaseSamplingLayer):
     ) -> None:
         """As `BaseSamplingLayer.setup`. A request takes `beam_width` adjacent, equal entries."""
         refuse_beams(params, self.capacity)
-        slots = inputs.integer_list(batch_slots, "batch_slots")
+        slots = self._slots._host_slots(batch_slots, "setup")
         groups = self._groups.find(slots, params, prompts, outputs)
         self._slots.setup(slots, params, prompts, outputs, cum_log_probs)
         self._groups.replace(slots, groups)
@@ -170,7 +170,7 @@ class BeamSearchLayer(BaseSamplingLayer):
         self._slots.rewind(batch_slots, n)
 
     def release(self, batch_slots: BatchSlots) -> None:
-        slots = inputs.integer_list(batch_slots, "batch_slots")
+        slots = self._slots._host_slots(batch_slots, "release")
         self._slots.release(slots)
         self._groups.replace(slots, [])
 

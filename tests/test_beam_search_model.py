@@ -34,6 +34,7 @@ def loaded(request, example):
         {"num_beams": 3, "length_penalty": 0.7, "early_stopping": "never"},
         {"num_beams": 3, "length_penalty": -1.0, "early_stopping": "never"},
         {"num_beams": 8, "repetition_penalty": 1.5, "min_new_tokens": 4},
+        {"num_beams": 3, "no_repeat_ngram_size": 1, "min_new_tokens": 8},
         {"num_beams": 128, "max_new_tokens": 3},
     ],
     ids=label,

@@ -30,6 +30,7 @@ def draw_from(probs, seed):
         {"top_k": 4, "repetition_penalty": 1.6, "frequency_penalty": 1.0},
         {"top_p": 0.9, "top_p_decay": 0.6, "top_p_mode": "clipped", "presence_penalty": -0.5},
         {"min_p": 0.2, "logit_bias": {2: 1.0}, "end_ids": [3], "min_tokens": 1},
+        {"typical_p": 0.9, "bad_words": [[4, 2, 0], [0, 2]], "no_repeat_ngram_size": 2},
     ],
     ids=label,
 )

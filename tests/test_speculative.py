@@ -24,6 +24,12 @@ REQUESTS = [
     {"top_p": 0.95, "top_p_decay": 0.7, "temperature": 2, "max_tokens": 7, "logprobs": 1},
     {"frequency_penalty": 3, "temperature": 0},
     {"end_ids": [0, 1], "min_tokens": 2},
+    {"bad_words": [[0, 0], [0, 1]], "no_repeat_ngram_size": 2},
+    {"dry_multiplier": 3, "dry_allowed_length": 1, "temperature": 0.5},
+    {"thinking_budget": 2, "thinking_start": [2], "thinking_end": [250, 251]},
+    {"stop_words": [[0, 0]], "min_tokens": 2, "temperature": 0.3},
+    {"xtc_probability": 0.5, "xtc_threshold": 0.05, "typical_p": 0.9, "allowed_ids": range(40)},
+    {"top_n_sigma": 3, "epsilon_cutoff": 0.01, "eta_cutoff": 0.01},
 ]
 PER_TOKEN = ("token_ids", "log_probs", "top_ids", "top_log_probs")
 
@@ -128,6 +134,15 @@ def test_drafts_are_cut_by_a_stop_a_limit_or_their_own_end(backend, with_probs):
     assert [decoder.output_ids(slot) for slot in slots] == [[4, 5, 6][:n] for n in out.num_tokens]
     assert out.num_tokens.tolist() == [2, 2, 3, 2, 1, 2, 2]
     assert out.finish_reasons.tolist() == [oracle.END_ID, oracle.LENGTH, oracle.LENGTH, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("with_probs", [False, True])
+def test_a_ban_sees_the_drafts_before_it(backend, with_probs):
+    decoder, logits = backend.decoder(1, VOCAB), forcing(backend, [8, 9, 4])
+    logits[0, 1, 3] = -50
+    decoder.setup([0], SamplingParams(bad_words=[[7, 8, 9]]), outputs=[[7]])
+    probs = logits[:, :2].softmax(2) if with_probs else None
+    assert decoder.verify(logits, [0], [[8, 9]], probs).token_ids.tolist() == [[8, 3, -1]]
 
 
 def test_skipped_frozen_free_and_failing_rows(backend):
