@@ -17,7 +17,11 @@ from pathlib import Path
 import torch
 
 from decoding._bench_cases import Bench, Case, Suite, steps
+from decoding._bench_drafts_and_beams import beams, speculative
+from decoding._bench_generate import generate
+from decoding._bench_layers import layers
 from decoding._bench_limits import limits
+from decoding._bench_operators import operators
 from decoding._bench_report import Record, Report, draw_chart, read_report, tables
 from decoding._bench_samplers import SAMPLERS, default_samplers
 from decoding._bench_timing import GraphClock, WallClock
@@ -25,7 +29,15 @@ from decoding._bench_workloads import EVERYDAY, WORKLOADS, Inputs, read_history,
 
 __all__: list[str] = []
 
-_SUITES: dict[str, Suite] = {"steps": steps, "limits": limits}
+_SUITES: dict[str, Suite] = {
+    "steps": steps,
+    "limits": limits,
+    "layers": layers,
+    "operators": operators,
+    "speculative": speculative,
+    "beams": beams,
+    "generate": generate,
+}
 _PACKAGES = ("decoding-layers", "torch", "cuda-python", "flashinfer-python", "transformers")
 
 

@@ -80,6 +80,8 @@ def compile_cached(source: str, capability: tuple[int, int]) -> bytes:
     be written, nothing is cached.
     """
     source, options = with_intrinsics(source), options_for(capability)
+    if "#define USER_CLASS" in source:  # each inlined copy of a user's edit must round alike
+        options.append("--fmad=false")
     key = hashlib.sha256(f"{nvrtc_version()}{options}{source}".encode()).hexdigest()
     path = cache_folder() / f"{key}.bin"
     with contextlib.suppress(OSError):

@@ -45,6 +45,7 @@ ROW_ARGS = Struct(
 _STEP_ARGS = Struct(
     "StepArgs",
     ROW_ARGS,
+    resident="i",  # blocks that the GPU runs at once
     route="i",
     keep_foreign="i",
     max_logprobs="i",
@@ -106,6 +107,7 @@ class CudaBackend:
             self._slot_buffer = torch.zeros(rows, dtype=torch.int32, device=device)
         self.workspace_size = size + self._counters.nbytes + self._slot_buffer.nbytes
         self._vocab = capacity.vocab_size
+        self._resident = runtime.multiprocessors * program.RESIDENT_BLOCKS
         self._slot_args = (
             *(tensor.data_ptr() for tensor in (storage.states, storage.tables, storage.tokens)),
             *(capacity.max_batch_size, capacity.max_seq_len, capacity.vocab_size),
@@ -275,6 +277,7 @@ class CudaBackend:
         self._step(logits.dtype, from_probs)(
             blocks,
             *arguments,
+            self._resident,
             route,
             keep_foreign,
             result._shape[1],

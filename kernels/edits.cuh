@@ -88,3 +88,33 @@ NOINLINE Span edited_span(const Logit* logits, unsigned edits, int id) {
   if (edits & kMaskLayers) apply_mask(span, banned_in(edits, ids));
   return span;
 }
+
+#define DENSE(bit, name, L) | L::kDense << bit
+constexpr unsigned kDenseLayers = 0 EDIT_LAYERS(DENSE);
+#undef DENSE
+
+// A batch whose values no longer fit the logits' dtype.
+struct DenseBatch {
+  Span of[kAhead];
+};
+INLINE Span unpack(const Span& span) { return span; }
+INLINE float packed_max(const Span& span) { return span_max(span); }
+
+// A batch after the dense edits and the masks, which is right where no other edit reaches.
+INLINE DenseBatch dense_edits(const Batch& batch, unsigned edits, const int (&ids)[kAhead],
+                              unsigned banned) {
+  DenseBatch dense;
+#pragma unroll
+  for (int u = 0; u < kAhead; ++u) dense.of[u] = unpack(batch.of[u]);
+#define EDIT(bit, name, L)                                                                         \
+  if (L::kDense && edits >> bit & 1) {                                                             \
+    _Pragma("unroll") for (int u = 0; u < kAhead; ++u) L::edit(shared().row, ids[u], dense.of[u]); \
+  }
+  EDIT_LAYERS(EDIT)
+#undef EDIT
+  if (banned) {
+#pragma unroll
+    for (int u = 0; u < kAhead; ++u) apply_mask(dense.of[u], banned >> 8 * u);
+  }
+  return dense;
+}

@@ -4,8 +4,23 @@
 struct Place {
   int index, block;
 
-  INLINE explicit Place(int blocks) : index(blockIdx.x / blocks), block(blockIdx.x % blocks) {}
+  INLINE explicit Place(int blocks, unsigned number = blockIdx.x)
+      : index(number / blocks), block(number % blocks) {}
 };
+
+// The whole block, before it selects: asks for the first batches of the block that will run in its
+// place. Blocks that start together also select together, and would leave the memory idle.
+INLINE void prefetch_successor(const RowArgs& args, int resident) {
+  if (blockIdx.x + resident >= gridDim.x) return;
+  Place next(args.blocks, blockIdx.x + resident);
+  Share share(args.vocab, next.block, args.blocks);
+  constexpr int kLine = 128 / sizeof(Logit), kLines = kBatchIds / kLine;
+  int id = (share.id & -kBatchIds) - lane() / kLines * share.stride + lane() % kLines * kLine;
+  for (int i = 0; i < SUCC; ++i, id -= 2 * share.stride)
+    if (unsigned(id) < unsigned(args.vocab))
+      prefetch_for_others(static_cast<const Logit*>(args.logits) + next.index * args.row_stride +
+                          id);
+}
 
 // Thread 0: gives the row its inputs.
 INLINE void point_at_inputs(const RowArgs& args, long long index) {

@@ -62,6 +62,8 @@ NOINLINE float score_choice(Choice choice, const Workspace* workspace, TopOutput
     open_view(raw ? row.reference : row.logits, raw ? 0 : row.active & kEditingLayers,
               raw ? kUnitScale : plan.scale, kMass,
               raw ? workspace->reference : workspace->sampled);
+    // The last token of a clipped top-p was drawn at a lowered value.
+    if (!raw) token.value = element(read_span(token.id / kSpan * kSpan), token.id % kSpan);
   } else if (choice.certain) {
     return score_certain(token.id, token.id, plan.logprobs, top);
   }

@@ -89,6 +89,8 @@ struct Layer {
   static INLINE void edit(const Row&, int id, Span&) {}
   // What `edit` may do there. It is called only where that can matter.
   static INLINE Reach reach(const Row&, int id) { return kChanged; }
+  // Whether `edit` changes every span, so that the scan had better inline it.
+  static constexpr bool kDense = false;
   // Bit j bans token `id + j`. Bits from 8 on are ignored.
   static INLINE unsigned banned(const Row&, int id) { return 0; }
   // Asks for the memory that `edit` will soon read.

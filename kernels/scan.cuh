@@ -62,7 +62,8 @@ INLINE int first_place(const Span& span, float z) {
 
 // One whole warp: records the tiles of a batch. A tile's mass is relative to its own maximum, and a
 // best id is stored as its bits. Returns a bit for each of the lane's spans that holds the maximum.
-INLINE unsigned summarize_batch(const Batch& batch, int id, Detail detail, float scale,
+template <class Spans>
+INLINE unsigned summarize_batch(const Spans& batch, int id, Detail detail, float scale,
                                 Summary* summaries) {
   float tops[kAhead], top = -INF;
 #pragma unroll
@@ -78,7 +79,7 @@ INLINE unsigned summarize_batch(const Batch& batch, int id, Detail detail, float
                             : (sums[0] + sums[2 % kAhead]) + (sums[1] + sums[3 % kAhead]);
     summary.mass = across_group(sum, [](float a, float b) { return a + b; });
   } else if (detail == kBestId) {
-    Packed best = batch.of[kAhead - 1];
+    auto best = batch.of[kAhead - 1];
     int first = id + (kAhead - 1) * kStep;
 #pragma unroll
     for (int u = kAhead - 2; u >= 0; --u)
@@ -120,14 +121,17 @@ struct NoVisit {
 // One whole warp: summarises its share of a row after `edits` into `summaries`, and as it is stored
 // into `raw` unless that is null. Every lane also calls `visit(span, id)` on its stored spans.
 //
-// Masks apply at once. Other edits take the long way, but only in tiles whose summary they may
-// change: an edit that only lowers logits cannot change a maximum that lies in another span.
+// Masks and dense edits apply at once. Other edits take the long way, but only in tiles whose
+// summary they may change: an edit that only lowers logits cannot change a maximum that lies in
+// another span.
+// Those of the warp's last batch are left to the caller.
 template <class Visit = NoVisit>
-INLINE void scan_share(const Logit* logits, Share share, Batch batch, unsigned edits, Detail detail,
-                       float scale, Summary* summaries, Summary* raw, Visit visit = {}) {
+INLINE Stale scan_share(const Logit* logits, Share share, Batch batch, unsigned edits,
+                        Detail detail, float scale, Summary* summaries, Summary* raw,
+                        Visit visit = {}) {
   int vocab = shared().row.vocab, id = share.id;
   bool aligned = is_aligned(logits);
-  if (id < share.low) return;
+  if (id < share.low) return {};
   if (!aligned) {
     batch = load_ragged_batch(logits, vocab, id);
   } else if (vocab % kSpan) {
@@ -142,7 +146,7 @@ INLINE void scan_share(const Logit* logits, Share share, Batch batch, unsigned e
     Reaches reach = {};
     unsigned banned = 0;
     if (edits) {
-      reach = reach_of(edits, ids);
+      reach = reach_of(edits & ~kDenseLayers, ids);
       if (edits & kMaskLayers) banned = banned_in(edits, ids);
     }
 #pragma unroll
@@ -151,20 +155,26 @@ INLINE void scan_share(const Logit* logits, Share share, Batch batch, unsigned e
     if (!edits) {
       summarize_batch(batch, id, detail, scale, summaries);
     } else {
-      if (edits & kMaskLayers) {
-#pragma unroll
-        for (int u = 0; u < kAhead; ++u) apply_mask(batch.of[u], banned >> 8 * u);
-      }
       unsigned stale = reach.changed | (detail == kMass ? reach.lowered : 0);
-      if (!__all_sync(kAllLanes, stale))
-        stale |= summarize_batch(batch, id, detail, scale, summaries) & reach.lowered;
+      if (edits & kDenseLayers) {
+        stale |= reach.lowered;  // a dense edit may turn the order round
+        summarize_batch(dense_edits(batch, edits, ids, banned), id, detail, scale, summaries);
+      } else {
+        if (edits & kMaskLayers) {
+#pragma unroll
+          for (int u = 0; u < kAhead; ++u) apply_mask(batch.of[u], banned >> 8 * u);
+        }
+        if (!__all_sync(kAllLanes, stale))
+          stale |= summarize_batch(batch, id, detail, scale, summaries) & reach.lowered;
+      }
       if (unsigned lanes = __ballot_sync(kAllLanes, stale)) {
         if (lanes >> (lane() & -kGroup) & ((1 << kGroup) - 1)) prefetch_edits(edits, ids);
+        if (id - share.stride < share.low) return {id & -kBatchIds, lanes};
         __syncwarp();  // orders this batch's summaries before their replacements
         summarize_edited(logits, edits, id & -kBatchIds, lanes, detail, scale, summaries);
       }
     }
-    if ((id -= share.stride) < share.low) return;
+    if ((id -= share.stride) < share.low) return {};
     batch = aligned ? load_batch(logits, kIntMax, id) : load_ragged_batch(logits, vocab, id);
   }
 }
@@ -187,9 +197,21 @@ INLINE void scan(Share share, const Batch& batch, Workspace* workspace) {
   const Row& row = shared().row;
   const Plan& plan = row.plan;
   bool raw = plan.scores_reference, apart = row.reference != row.logits;
-  scan_share(row.logits, share, batch, row.active & kEditingLayers, plan.detail, plan.scale,
-             workspace->sampled, raw & !apart ? workspace->reference : nullptr);
+  unsigned edits = row.active & kEditingLayers;
+  Stale stale = scan_share(row.logits, share, batch, edits, plan.detail, plan.scale,
+                           workspace->sampled, raw & !apart ? workspace->reference : nullptr);
   if (raw & apart) scan_reference(share, workspace->reference);
+  if (!(edits & ~kMaskLayers)) return;
+  // Likely tokens are often penalised, and they crowd in a few last batches: share those out.
+  if (lane() == 0) shared().stale[warp()] = stale;
+  __syncthreads();
+#pragma unroll 1
+  for (int u = 0; u < kAhead; ++u) {
+    stale = shared().stale[(warp() + u * kWarps / kAhead) % kWarps];
+    if (unsigned lanes = stale.lanes & ((1u << kGroup) - 1) << u * kGroup)
+      summarize_edited(row.logits, edits, stale.batch_id, lanes, plan.detail, plan.scale,
+                       workspace->sampled);
+  }
 }
 
 // The whole block: whether it is the last of its row's blocks to finish scanning. That block goes
