@@ -11,6 +11,7 @@ from decoding.decoder import DynamicDecodeLayer
 from decoding.layers.base import LayerFactory
 from decoding.params import SamplingParams
 
+_LONGEST = 1 << 24  # the limit of `max_seq_len`
 _idle: "weakref.WeakKeyDictionary[Any, DynamicDecodeLayer]" = weakref.WeakKeyDictionary()
 
 
@@ -39,6 +40,11 @@ def take(
     layers: Sequence[LayerFactory],
 ) -> DynamicDecodeLayer:
     """A decoder for these requests, of up to `length` tokens. No other call has it meanwhile."""
+    if length >= _LONGEST:
+        raise ValueError(
+            f"max_new_tokens or max_length allows {length} tokens; a decoder holds fewer than "
+            f"{_LONGEST}"
+        )
     rows, vocab = logits.shape
     needs = {"max_batch_size": rows, "max_seq_len": length + 1, **_needs(params)}
     kept = _idle.pop(model, None)

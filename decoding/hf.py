@@ -37,6 +37,8 @@ def generate(
         layers: Your own layers, as for `DynamicDecodeLayer`.
     """
     call = current_call(model, generation_config, logits_processor, stopping_criteria)
+    if not isinstance(layers, Sequence):
+        raise TypeError(f"layers must be a list of classes, not {layers!r}")
     config = generation_config
     prompts = len(input_ids) // max(config.num_beams, config.num_return_sequences)
     each = None if params is None else check_params(call, params, prompts)

@@ -72,7 +72,7 @@ def test_real_models_write_the_same_text(backend, name):
     assert plain.tolist() != penalised.tolist()
 
     stop = transformers.StopStringCriteria(generator.tokenizer, ["e"])
-    assert generator.assert_same(max_new_tokens=16, stopping_criteria=[stop]).tolist() != plain
+    assert generator.assert_same(max_new_tokens=16, stopping_criteria=[stop]).tolist() != plain.tolist()
 
     settings = {"do_sample": True, "top_p": 0.9, "temperature": 0.8, "repetition_penalty": 1.2}
     ours, stock = (f(**settings, **DICT).scores[0] for f in (generator.ours, generator.stock))
@@ -260,6 +260,8 @@ def test_with_params_the_scores_are_the_log_probs_of_the_draw(backend):
         ({"params": SamplingParams(logit_bias={VOCAB: 1})}, "logit_bias holds the token id 61"),
         ({"params": SamplingParams(seed=1), "seed": 2}, "either seed, or params with seeds"),
         ({"seed": [1, 2]}, "seed has 2 entries for 3 prompts"),
+        ({"layers": NewLayer}, "layers must be a list of classes"),
+        ({"max_new_tokens": 10**9}, "max_new_tokens or max_length allows 1000000005 tokens"),
         ({"seed": 2**64}, "seed must hold integers"),
     ],
 )
