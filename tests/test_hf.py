@@ -72,7 +72,10 @@ def test_real_models_write_the_same_text(backend, name):
     assert plain.tolist() != penalised.tolist()
 
     stop = transformers.StopStringCriteria(generator.tokenizer, ["e"])
-    assert generator.assert_same(max_new_tokens=16, stopping_criteria=[stop]).tolist() != plain.tolist()
+    assert (
+        generator.assert_same(max_new_tokens=16, stopping_criteria=[stop]).tolist()
+        != plain.tolist()
+    )
 
     settings = {"do_sample": True, "top_p": 0.9, "temperature": 0.8, "repetition_penalty": 1.2}
     ours, stock = (f(**settings, **DICT).scores[0] for f in (generator.ours, generator.stock))

@@ -225,6 +225,21 @@ def test_a_fused_layer_goes_with_penalties_masks_and_filters_as_in_torch(backend
     torch.testing.assert_close(*results, rtol=2e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("setting", [{"echo": 3, "watermark_key": 1}, {"fatigue": 2, "shift": 1}])
+def test_verified_drafts_reach_the_layers_as_drawn_tokens_do(backend, setting):
+    decoder, logits = backend.decoder(5, VOCAB, layers=LAYERS), backend.tensor(rows(5))
+    decoder.setup([0, 1], Params(seed=4, top_k=3, **setting), [[7, 8]] * 2)
+    for row in logits:
+        decoder.forward(row[None], [0])
+    expected = decoder.output_ids(0)
+    decoder.verify(logits[None, :4], [1], [[*expected[:2], (expected[2] + 1) % VOCAB]])
+    assert decoder.output_ids(1) == expected[:3]
+    decoder.verify(logits[None, 3:], [1], [expected[3:4]])
+    assert decoder.output_ids(1) == expected
+    counts = next(x for x in decoder.layers if isinstance(x, FatigueLayer)).state.counts
+    assert counts[1].tolist() == counts[0].tolist()
+
+
 def test_masks_hold_whatever_a_layer_does(backend):
     decoder = backend.decoder(5, VOCAB, layers=LAYERS)
     decoder.setup([0], Params(echo=1))
