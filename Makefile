@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test gpu-check lint bench clean
 
 # Serve a queue of prompts with a real model. Pass flags as ARGS="--slots 8".
 demo: $(VENV)/.examples
@@ -12,6 +12,14 @@ demo: $(VENV)/.examples
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
+
+# Needs an NVIDIA GPU, and compute-sanitizer from the CUDA toolkit. Each line also runs by itself.
+gpu-check: $(VENV)/.dev
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 8 -m gpu
+	$(BIN)/python -m tests.gpu_checks.sanitize
+	$(BIN)/python -m tests.gpu_checks.exactness
+	$(BIN)/python -m tests.gpu_checks.soak
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

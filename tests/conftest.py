@@ -9,12 +9,7 @@ import torch
 pytest.register_assert_rewrite("tests.helpers")
 
 from tests.helpers_backends import USUAL, Backend, backend_params  # noqa: E402
-
-TEXT = (
-    "The lighthouse keeper climbed the stairs at dusk, as he had for thirty years. To reverse a "
-    "list in Python, write `items[::-1]`. The capital of Australia is Canberra, and 3x + 5 = 20 "
-    "gives x = 5. Whisk the flour, two eggs and a little milk until the batter is smooth."
-)
+from tests.helpers_rows import load_real_logits  # noqa: E402
 
 
 def pytest_configure():
@@ -41,12 +36,6 @@ def backend(request):
 
 @pytest.fixture(scope="session")
 def real_logits():
-    """At least 64 bf16 rows on the CPU: the tensor saved at DECODING_TEST_LOGITS, or fresh ones."""
-    if path := os.environ.get("DECODING_TEST_LOGITS"):
-        return torch.load(path)
-    transformers = pytest.importorskip("transformers")
-    name = os.environ.get("DECODING_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    inputs = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt")
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    with torch.no_grad():
-        return model(**inputs).logits[0].bfloat16()
+    if not os.environ.get("DECODING_TEST_LOGITS"):
+        pytest.importorskip("transformers")
+    return load_real_logits()

@@ -56,13 +56,14 @@ def assert_probs(actual, request, logits, bitmask=None):
     assert actual.sum(dtype=np.float64) == pytest.approx(1, abs=RTOL)
 
 
-def assert_follows(tokens, probs):
-    """Chi-square, with tokens binned by rank so that the tail is seen as well as the head."""
-    counts = np.bincount(tokens, minlength=len(probs))
+def chi_square(counts, probs, size):
+    """The statistic and its degrees of freedom, over bins that each expect at least `size` draws.
+
+    Tokens are binned by rank, so that the tail is seen as well as the head.
+    """
     assert len(counts) == len(probs)
     ids = oracle.rank(probs)[: np.count_nonzero(probs)]
-    expected = probs[ids] * len(tokens)
-    size = max(8, len(tokens) / 256)
+    expected = probs[ids] * counts.sum()
     cumulative, starts = np.cumsum(expected), [0]
     while True:
         end = np.searchsorted(cumulative, cumulative[starts[-1]] - expected[starts[-1]] + size)
@@ -70,8 +71,13 @@ def assert_follows(tokens, probs):
             break
         starts.append(end + 1)
     observed, expected = np.add.reduceat(counts[ids], starts), np.add.reduceat(expected, starts)
-    statistic = ((observed - expected) ** 2 / expected).sum()
-    assert stats.chi2.sf(statistic, max(1, len(starts) - 1)) > SIGNIFICANCE, (observed, expected)
+    return ((observed - expected) ** 2 / expected).sum(), len(starts) - 1
+
+
+def assert_follows(tokens, probs):
+    counts = np.bincount(tokens, minlength=len(probs))
+    statistic, freedom = chi_square(counts, probs, max(8, len(tokens) / 256))
+    assert stats.chi2.sf(statistic, max(1, freedom)) > SIGNIFICANCE, (statistic, freedom)
 
 
 def draw_many(backend, row, params, count, prompt=None):

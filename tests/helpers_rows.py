@@ -5,6 +5,7 @@ anything up to 2048, and the ones named here.
 """
 
 import math
+import os
 
 import torch
 
@@ -14,6 +15,24 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 KINDS = ("zipf", "sorted", "flat", "equal", "tied", "sparse")
 
 TENTHS = torch.tensor([[0.4, 0.3, 0.2, 0.1]]).log()
+TEXT = (
+    "The lighthouse keeper climbed the stairs at dusk, as he had for thirty years. To reverse a "
+    "list in Python, write `items[::-1]`. The capital of Australia is Canberra, and 3x + 5 = 20 "
+    "gives x = 5. Whisk the flour, two eggs and a little milk until the batter is smooth."
+)
+
+
+def load_real_logits():
+    """At least 64 bf16 rows: the tensor saved at DECODING_TEST_LOGITS, or fresh ones."""
+    if path := os.environ.get("DECODING_TEST_LOGITS"):
+        return torch.load(path)
+    import transformers
+
+    name = os.environ.get("DECODING_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    with torch.no_grad():
+        return model(**inputs).logits[0].bfloat16()
 
 
 def make_rows(kind, rows, vocab, dtype=torch.float32, seed=0):

@@ -1,0 +1,199 @@
+"""Launch every kernel on every way to select a token, in few launches, for compute-sanitizer."""
+
+import contextlib
+import math
+import re
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from decoding import FinishReason, SamplingParams, ops
+from decoding._local_ranks import LocalShard, run_ranks
+from decoding.kernels import program, runtime
+from decoding.layers import MinPLayer, TopPSamplingLayer
+from tests import emulator
+from tests.gpu_checks import parser_for
+from tests.helpers_rows import LARGE, SMALL, make_rows, pack_bitmask
+
+BF16 = torch.bfloat16
+SAMPLED = {"logprobs": 2, "logprobs_mode": "sampled"}
+PROMPT = [5, 6, 7, 1500, 5, 6, 7, 9, 5, 6]
+
+# A kind of row and a request, for each way to select.
+SELECTIONS = [
+    ("tied", {"temperature": 0}),
+    ("zipf", {"temperature": 1.3, "logprobs": 5}),
+    ("zipf", {"top_k": 50, "top_p": 0.9, "repetition_penalty": 1.2}),
+    ("tied", {"top_k": 300, **SAMPLED}),
+    ("flat", {"top_k": 1500, "top_p": 0.8, "top_p_mode": "clipped", **SAMPLED}),
+    ("flat", {"top_p": 0.5}),
+    ("zipf", {"top_p": 0.3}),
+    ("equal", {"top_p": 0.4, "top_p_mode": "clipped"}),
+]
+LAYERS = [
+    ("zipf", {"temperature": 0, "logprobs": 3, "logit_bias": {3: 2.0, 700: -math.inf}}),
+    ("sparse", {"min_p": 0.01, "logprobs": 2, "logprobs_mode": "processed"}),
+    ("zipf", {"top_p": 0.9, "top_p_decay": 0.9, "frequency_penalty": -0.3, **SAMPLED}),
+    ("zipf", {"top_k": 20, "min_p": 0.01, "min_p_last": True, "dry_multiplier": 1}),
+    ("flat", {"bad_words": [[6, 8]], "no_repeat_ngram_size": 2, "stop_words": [[1, 2]]}),
+    ("flat", {"allowed_ids": range(0, 1900, 3), "end_ids": [3], "min_tokens": 2}),
+    ("flat", {"thinking_budget": 1, "thinking_start": [9], "thinking_end": [10, 11]}),
+    ("zipf", {"top_n_sigma": 2, "typical_p": 0.8}),
+    ("zipf", {"epsilon_cutoff": 1e-4, "eta_cutoff": 1e-3, "max_tokens": 1}),
+    ("zipf", {"xtc_probability": 1, "xtc_threshold": 0.02}),
+]
+
+
+def placed(backend, rows, offset=0):
+    """`rows` on the device, each `offset` elements past a multiple of 16 bytes.
+
+    The allocation ends with the 16-byte word that holds the last logit: kernels may read that far.
+    """
+    padding = offset, -(offset + rows.shape[-1]) % (16 // rows.itemsize)
+    padded = torch.nn.functional.pad(rows, padding, value=math.nan)
+    return backend.tensor(padded).narrow(-1, offset, rows.shape[-1])
+
+
+def rows_of(cases, vocab, dtype):
+    return torch.cat([make_rows(kind, 1, vocab, dtype, i) for i, (kind, _) in enumerate(cases)])
+
+
+def admit(layer, cases):
+    slots = list(range(len(cases)))
+    params = [SamplingParams(seed=i, **settings) for i, (_, settings) in enumerate(cases)]
+    layer.setup(slots, params, [PROMPT] * len(slots))
+    return slots
+
+
+def read(result, errors=0):
+    """Copy a result to the host, where initcheck reports any part that was not written."""
+    assert (result.finish_reasons.cpu() == FinishReason.ERROR).sum() == errors
+    for tensor in vars(result).values():
+        if isinstance(tensor, torch.Tensor):
+            tensor.cpu()
+
+
+def steps(backend):
+    cases = SELECTIONS + LAYERS
+    decoder, rows = backend.decoder(len(cases), SMALL), rows_of(cases, SMALL, torch.float32)
+    slots = admit(decoder, cases)
+    read(decoder.forward(placed(backend, rows), slots))
+    decoder.append(slots, [[7, 9]] * len(slots))
+    decoder.rewind(slots, 1)
+    mask = backend.tensor(pack_bitmask(torch.arange(SMALL).expand(len(slots), -1) != 4))
+    read(decoder.forward(placed(backend, rows, 1), slots, mask, return_probs=True))
+    rows[0, 17], rows[1, 1999], rows[2] = math.nan, math.inf, -math.inf
+    decoder.release([3])
+    unchecked = backend.tensor([0, 1, 2, 3, -1, len(slots), -7])
+    read(decoder.forward(placed(backend, rows[:7]), unchecked), errors=5)
+
+
+def wide_steps(backend):
+    """Several blocks share a row, and its tiles take several rounds."""
+    decoder, rows = backend.decoder(len(SELECTIONS), LARGE), rows_of(SELECTIONS, LARGE, BF16)
+    slots = admit(decoder, SELECTIONS)
+    read(decoder.forward(placed(backend, rows), slots))
+    read(decoder.forward(placed(backend, rows[1:3], 1), slots[1:3]))
+
+
+def rewrite(backend):
+    layer, cases = backend.layer(MinPLayer, 1, SMALL), [("zipf", {"min_p": 0.1})]
+    rows = rows_of(cases, SMALL, torch.float32)
+    layer.forward(placed(backend, rows, 1), admit(layer, cases)).cpu()
+
+
+def from_probs(backend):
+    layer, cases = backend.layer(TopPSamplingLayer, 3, SMALL), SELECTIONS[5:]
+    probs = rows_of(cases, SMALL, torch.float32).softmax(-1)
+    read(layer.forward(placed(backend, probs), admit(layer, cases), from_probs=True))
+
+
+def verify(backend):
+    cases = [SELECTIONS[0], SELECTIONS[2], LAYERS[2]]
+    decoder = backend.decoder(len(cases), SMALL)
+    rows = rows_of(cases, SMALL, torch.float32)[:, None].repeat(1, 3, 1)
+    slots, logits = admit(decoder, cases), placed(backend, rows)
+    drafts = backend.tensor(rows[:, 1:].argmax(-1))
+    read(decoder.verify(logits, slots, drafts))
+    read(decoder.verify(logits, slots, drafts, placed(backend, (4 * rows[:, 1:]).softmax(-1))))
+    read(decoder.verify(logits, slots, drafts, draft_parents=backend.tensor([-1, -1])))
+
+
+def beams(backend):
+    decoder, slots = backend.decoder(4, SMALL, max_beam_width=16), [0, 1, 2, 3]
+    params = SamplingParams(beam_width=4, end_ids=[0], max_tokens=3, repetition_penalty=1.1)
+    decoder.setup(slots, params, [PROMPT] * 4)
+    for step in range(3):
+        read(decoder.forward(placed(backend, make_rows("sorted", 4, SMALL, seed=step)), slots))
+    assert decoder.beams(0)
+
+
+def sample(backend):
+    logits = placed(backend, rows_of(SELECTIONS[:4], SMALL, torch.float32))
+    top_k, top_p = backend.tensor([1, 0, 50, 900]), backend.tensor([1, 0.9, 0.9, 1])
+    out = ops.sample(logits, top_k=top_k, top_p=top_p, seed=0, logprobs=2, return_probs=True)
+    assert all(tensor.cpu().any() for tensor in out)
+    history = backend.tensor([PROMPT] * 4)
+    valid = ops.sample_greedy(logits, history, 9, top_k, top_p, 0.8, repetition_penalty=1.2)
+    assert valid.cpu().all()
+    assert ops.token_penalty_once(history, logits, 1.2).cpu().isfinite().all()
+
+
+def score(backend):
+    logits = placed(backend, rows_of(SELECTIONS[:3], SMALL, torch.float32), 1)
+    assert all(x.cpu().any() for x in ops.score(logits, backend.tensor([5, 2002, -1]), top_n=3))
+
+
+def shards(backend):
+    rows = rows_of(SELECTIONS, 2016, BF16)
+
+    def rank(ranks):
+        decoder = LocalShard(len(rows), SMALL, 2016, device=backend.device, process_group=ranks)
+        columns = placed(backend, rows.chunk(ranks.size, 1)[ranks.rank])
+        read(decoder.forward(columns, admit(decoder, SELECTIONS)))
+
+    run_ranks(2, rank)
+
+
+SCENARIOS = steps, wide_steps, rewrite, from_probs, verify, beams, sample, score, shards
+
+
+def all_kernels():
+    sources = (path.read_text() for path in Path(program.__file__).parent.glob("*.cu"))
+    return {name for text in sources for name in re.findall(r"^KERNEL (\w+)", text, re.MULTILINE)}
+
+
+@contextlib.contextmanager
+def recording(runtime_class):
+    """Gives the list of the kernels that are launched."""
+    launched, make = [], runtime_class.launcher
+
+    def launcher(self, source, kernel, arguments):
+        launch = make(self, source, kernel, arguments)
+        return lambda *values: (launched.append(kernel), launch(*values))
+
+    with mock.patch.object(runtime_class, "launcher", launcher):
+        yield launched
+
+
+def main(argv=None):
+    parser = parser_for(__doc__)
+    parser.add_argument("--only", choices=[scenario.__name__ for scenario in SCENARIOS])
+    args = parser.parse_args(argv)
+    on_gpu = args.backend.kind == "gpu"
+    with (
+        contextlib.nullcontext() if on_gpu else emulator.emulated(),
+        recording(runtime.Gpu if on_gpu else emulator.Emulator) as launched,
+    ):
+        for scenario in SCENARIOS:
+            if args.only in (None, scenario.__name__):
+                scenario(args.backend)
+    print(f"{len(launched)} launches of {len(set(launched))} kernels")
+    if not args.only and (missed := all_kernels() - set(launched)):
+        sys.exit(f"never launched: {', '.join(sorted(missed))}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""The programs of `make gpu-check` work, and can fail."""
+
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from decoding import DynamicDecodeLayer
+from tests.gpu_checks import drive, exactness, sanitize, soak
+from tests.helpers_backends import on
+from tests.helpers_rows import make_rows
+
+FEW_DRAWS = "--backend cpu --columns 64 --draws 8e3 --wide-draws 0 --batch 512"
+FEW_STEPS = "--backend cpu --vocab 300 --steps 60 --decoders 2 --burst 2 --longest 8 --requests 4"
+
+
+@pytest.fixture
+def made_up_logits(monkeypatch):
+    monkeypatch.setattr(exactness, "load_real_logits", lambda: make_rows("sorted", 8, 64))
+
+
+@on("emulated")
+def test_the_sanitized_program_launches_every_kernel(backend, capsys):
+    drive.main(["--backend", backend.name])
+    assert f"of {len(drive.all_kernels())} kernels" in capsys.readouterr().out
+
+
+def test_a_tool_that_fails_or_hangs_is_reported():
+    scripts = {"ends": "", "fails": "raise SystemExit(1)", "hangs": "import time; time.sleep(60)"}
+    commands = {name: [sys.executable, "-S", "-c", script] for name, script in scripts.items()}
+    assert [outcome[0] for outcome in sanitize.run_all(commands, 3).values()] == [
+        True,
+        False,
+        False,
+    ]
+
+
+def test_the_check_of_exactness_passes(made_up_logits):
+    assert exactness.main(f"{FEW_DRAWS} --pair-draws 4e3 --only top_p xtc".split())
+
+
+def test_the_check_of_exactness_sees_a_wrong_temperature(made_up_logits):
+    forward = DynamicDecodeLayer.forward
+
+    def colder(self, logits, *args, **kwargs):
+        return forward(self, logits * 1.1, *args, **kwargs)
+
+    with mock.patch.object(DynamicDecodeLayer, "forward", colder):
+        assert not exactness.main(f"{FEW_DRAWS} --pair-draws 0 --only temperature".split())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the soak reads /proc")
+def test_the_soak_passes_unless_a_request_depends_on_its_batch():
+    assert soak.main(FEW_STEPS.split())
+    forward = DynamicDecodeLayer.forward
+
+    def mixing(self, logits, *args, **kwargs):
+        return forward(self, torch.roll(logits, 1, 0), *args, **kwargs)
+
+    with mock.patch.object(DynamicDecodeLayer, "forward", mixing), pytest.raises(AssertionError):
+        soak.main(FEW_STEPS.split())
