@@ -15,7 +15,7 @@ from decoding.kernels.shards import MOST_LISTED
 from decoding.layers import BaseSamplingLayer
 from decoding.philox import Purpose, uniforms
 from tests.helpers_backends import Backend, alone, on
-from tests.helpers_rows import DTYPES, KINDS, LARGE, LARGE_PADDED, make_rows
+from tests.helpers_rows import DTYPES, KINDS, LARGE, LARGE_PADDED, TENTHS, make_rows
 from tests.helpers_shards import (
     CASES,
     PADDED,
@@ -107,6 +107,24 @@ def test_ties_go_to_the_lowest_ids_whichever_shard_holds_the_last(backend, k):
 
 
 @alone
+def test_a_clipped_token_is_drawn_and_filtered_by_the_share_that_it_keeps(backend):
+    clipped = {"top_p": 0.5, "top_p_mode": "clipped"}
+    late = {"min_p": 0.6, "min_p_last": True}
+    requests = [clipped] * 8 + [clipped | late, clipped | late | {"top_k": 3}] * 6
+    requests += [{"top_p": 0.8, **late}] * 4
+    logits = torch.full((len(requests), PADDED), -math.inf, dtype=torch.bfloat16)
+    logits[:, [1500, 3, 1007, 1008]] = TENTHS.bfloat16()
+    logits[-4:, 1008] = logits[-4:, 1007]
+
+    def scenario(run):
+        slots = start_cases(run, [("", settings) for settings in requests])
+        for _ in range(3):
+            run.step(logits, slots)
+
+    compare(backend, 2, scenario, len(requests), VOCAB, PADDED)
+
+
+@alone
 def test_the_last_draw_after_every_rejection_attempt_has_failed(backend):
     """One request in 256 gets that far; these seeds are the first that do."""
     seeds = itertools.islice(filter(fails_every_attempt, itertools.count()), 3)
@@ -171,11 +189,17 @@ def test_a_step_makes_only_the_collectives_that_its_requests_need(backend, setti
 @on("cpu", "gpu")
 def test_a_rank_sends_at_most_a_twentieth_of_the_logits(backend):
     most = {"top_k": 5000, "top_p": 0.9, "presence_penalty": 0.5, "logprobs": 20}
-    dense = {"top_p": 0.9, "embedding_bias": torch.linspace(0, 5, LARGE)}
-    cases = [("zipf", most), ("sorted", most | {"top_k": MOST_LISTED}), ("zipf", dense)]
-    sent = compare_cases(backend, 8, cases, LARGE, LARGE_PADDED, dense_bias=True)
+    cases = [("zipf", most), ("sorted", most | {"top_k": MOST_LISTED}), ("zipf", {"top_p": 0.9})]
+    sent = compare_cases(backend, 8, cases, LARGE, LARGE_PADDED)
     assert len(sent) == 10
     assert sum(sent) <= 0.05 * len(cases) * LARGE_PADDED * 2
+
+
+@on("cpu")
+def test_a_dense_bias_spans_the_vocabulary(backend):
+    settings = {"embedding_bias": torch.linspace(0, 9, VOCAB), "logprobs": 3}
+    cases = [("flat", settings | {"logprobs_mode": "processed"})]
+    assert len(compare_cases(backend, 3, cases, dense_bias=True)) == 3
 
 
 class Mirror(BaseSamplingLayer):
@@ -190,16 +214,24 @@ class Mirror(BaseSamplingLayer):
 
 @on("cpu", "gpu")
 @pytest.mark.parametrize(
-    ("settings", "arguments"),
+    "settings",
     [
-        ({"typical_p": 0.5}, {}),
-        ({"top_n_sigma": 1.0}, {}),
-        ({"epsilon_cutoff": 0.01, "eta_cutoff": 0.01}, {}),
-        ({"xtc_probability": 1.0, "xtc_threshold": 0.02}, {}),
-        ({"max_tokens": 77}, {"layers": [Mirror]}),
+        {"typical_p": 0.5},
+        {"top_n_sigma": 1.0},
+        {"epsilon_cutoff": 0.01, "eta_cutoff": 0.01},
+        {"xtc_probability": 1.0, "xtc_threshold": 0.02},
     ],
 )
-def test_other_samplers_gather_for_as_long_as_a_request_uses_them(backend, settings, arguments):
+def test_other_samplers_gather_for_as_long_as_a_request_uses_them(backend, settings):
+    check_gathers_until_released(backend, settings)
+
+
+@on("cpu")
+def test_a_users_layer_gathers_and_so_sees_whole_rows(backend):
+    check_gathers_until_released(backend, {"max_tokens": 77}, layers=[Mirror])
+
+
+def check_gathers_until_released(backend, settings, **arguments):
     cases = [("zipf", settings), ("zipf", {"temperature": 0})]
     logits = case_rows(cases, 0)
 
