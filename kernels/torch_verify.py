@@ -37,7 +37,7 @@ def _find(cdf: Tensor, u: float) -> int:
 
 
 def accept_or_resample(weight: Tensor, draft: int, q: Tensor, seed: int, position: int) -> int:
-    """The draft, or a token from what `weight` exceeds `q` by; -1 if it does so nowhere."""
+    """The draft, or a token from what `weight` exceeds `q` by."""
     cdf = weight.cumsum(0, dtype=torch.float64)
     mass = float(cdf[-1])
 
@@ -45,7 +45,7 @@ def accept_or_resample(weight: Tensor, draft: int, q: Tensor, seed: int, positio
         return max(0.0, float(q[token])) * mass  # a NaN counts as 0
 
     if 0 <= draft < len(weight):
-        u = uniforms(seed, position, Purpose.ACCEPT_DRAFT)[0]
+        u = uniforms(seed, position, Purpose.ACCEPT_DRAFT)[1]
         if u * rival(draft) < float(weight[draft]):
             return draft
     for attempt in range(1, RESIDUAL_ATTEMPTS):
@@ -54,8 +54,11 @@ def accept_or_resample(weight: Tensor, draft: int, q: Tensor, seed: int, positio
         if (1 - chance) * float(weight[token]) > rival(token):
             return token
     excess = weight - q[: len(weight)].nan_to_num(0).clamp(min=0) * mass
-    cdf = excess.clamp_(min=0).cumsum(0, dtype=torch.float64)
-    return _find(cdf, uniforms(seed, position, Purpose.RESIDUAL)[0]) if cdf[-1] > 0 else -1
+    residual = excess.clamp_(min=0).cumsum(0, dtype=torch.float64)
+    # Rounding, or a q that sums to more than 1, may leave no residual.
+    return _find(
+        residual if residual[-1] > 0 else cdf, uniforms(seed, position, Purpose.RESIDUAL)[0]
+    )
 
 
 class RejectionSampler(TorchBackend):
@@ -74,7 +77,7 @@ class RejectionSampler(TorchBackend):
         for row, (draft, q) in enumerate(self._drafts):
             if tokens[row] >= 0:
                 weight, stream = weights(z[row, None])[0], (plan.seeds[row], plan.positions[row])
-                token = accept_or_resample(weight, draft, nothing if q is None else q, *stream)
-                if token >= 0:
-                    tokens[row] = token
+                tokens[row] = accept_or_resample(
+                    weight, draft, nothing if q is None else q, *stream
+                )
         return tokens

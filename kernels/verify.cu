@@ -55,31 +55,34 @@ struct Outputs {
   }
 };
 
-// The whole block: the logit of a kept token before any clipping.
-INLINE float unclipped_value(Token token) {
-  const Shared& sh = shared();
-  if (token.id != sh.kept.clipped_id) return token.value;
-  return element(edited_span(sh.view.logits, sh.view.edits, token.id / kSpan * kSpan),
-                 token.id % kSpan);
+// The whole block: `choose` for a row without filters, but with no draw: unless the choice is
+// certain or the row fails, its token is a stand-in.
+INLINE Choice open_unfiltered(const Row& row, const Workspace* workspace) {
+  unsigned edits = row.active & kEditingLayers;
+  float top = open_view(row.logits, edits, row.plan.scale, kMass, workspace->sampled).value;
+  if (top == INF) return {best_token(), true};
+  return {{0, top > -INF ? 0 : -1}, false};
 }
 
 // The whole block: decides and reports the token at one depth; -1 if the row fails there.
 INLINE void decide(const VerifyArgs& args, long long index, int node, int depth, bool scanned,
                    const Workspace* workspace) {
+  const Row& row = shared().row;
   int draft = args.probs ? draft_id(args, index, node) : -1;
+  bool filtered =
+      row.plan.top_k | (row.plan.top_p < 1) | (row.active & (kEarlyLayers | kLateLayers));
   Choice choice = {{0, -1}, false};
-  if (scanned) choice = choose(workspace);
-  bool drew = unsigned(choice.token.id) < unsigned(args.vocab);
-  if (args.probs && drew && !choice.certain) {
+  if (scanned)
+    choice = args.probs && !filtered ? open_unfiltered(row, workspace) : choose(workspace);
+  if (args.probs && choice.token.id >= 0 && !choice.certain) {
     const float* q = static_cast<const float*>(args.probs) + index * args.probs_stride +
                      node * args.probs_node_stride;
-    choice.token =
-        accept_or_resample(draft < args.vocab ? draft : -1, draft >= 0 ? q : nullptr, choice.token);
+    choice.token = accept_or_resample(draft < args.vocab ? draft : -1, draft >= 0 ? q : nullptr);
   }
+  bool drew = unsigned(choice.token.id) < unsigned(args.vocab);
   Outputs outputs(args, index);
   float log_prob = 0;
-  if (drew && shared().row.plan.logprobs >= 0) {
-    choice.token.value = unclipped_value(choice.token);
+  if (drew && row.plan.logprobs >= 0) {
     log_prob = score_choice(choice, workspace, outputs.top(depth));
   } else {
     outputs.top(depth).clear_from(0);

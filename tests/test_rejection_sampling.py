@@ -111,6 +111,17 @@ def test_probabilities_that_are_none_still_give_a_possible_token(backend, value)
     assert set(rejected_drafts(backend, p, torch.full((3,), value), 1, 16)) == {0, 2}
 
 
+def test_rows_that_are_not_finite(backend):
+    logits = torch.zeros(3, 2, 4)
+    logits[0, 0, 2:], logits[1, 0, 1], logits[2, 0] = math.inf, math.nan, -math.inf
+    decoder = backend.decoder(3, 4)
+    decoder.setup([0, 1, 2], SamplingParams())
+    probs = backend.tensor(torch.full((3, 1, 4), 0.25))
+    out = decoder.verify(backend.tensor(logits), [0, 1, 2], [[3]] * 3, probs)
+    assert out.token_ids.tolist() == [[2, -1], [-1, -1], [-1, -1]]
+    assert out.finish_reasons.tolist() == [oracle.NONE, oracle.ERROR, oracle.ERROR]
+
+
 FILTERED = [
     {},
     {"temperature": 0, "logprobs": 2},
