@@ -24,6 +24,7 @@ from decoding._bench_limits import limits
 from decoding._bench_operators import operators
 from decoding._bench_report import Record, Report, draw_chart, read_report, tables
 from decoding._bench_samplers import SAMPLERS, default_samplers
+from decoding._bench_shards import shards
 from decoding._bench_timing import GraphClock, WallClock
 from decoding._bench_workloads import EVERYDAY, WORKLOADS, Inputs, read_history, read_logits
 
@@ -37,6 +38,7 @@ _SUITES: dict[str, Suite] = {
     "speculative": speculative,
     "beams": beams,
     "generate": generate,
+    "shards": shards,
 }
 _PACKAGES = ("decoding-layers", "torch", "cuda-python", "flashinfer-python", "transformers")
 
@@ -100,7 +102,7 @@ def _empty_report(args: argparse.Namespace, argv: list[str], bench: Bench) -> Re
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
+            versions[package] = importlib.metadata.version(package) or "unknown"
     names = {"cpu": f"{platform.machine()} CPU, threads: {torch.get_num_threads()}"}
     if bench.device.type == "cuda":
         names["cuda"] = torch.cuda.get_device_name(bench.device)

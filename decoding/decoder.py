@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from decoding.kernels.cuda_backend import CudaBackend, PreparedDraw
 from decoding.kernels.protocol import Draw, LogprobsMode, Stage
 from decoding.layers import _inputs as inputs
 from decoding.layers._drafts import DraftIds, DraftParents
@@ -22,6 +23,7 @@ from decoding.layers.token_bitmask import TokenBitmaskLayer
 from decoding.params import SamplingParams
 from decoding.result import Beam, DecodeResult, VerifyResult
 
+_MOST_LAYOUTS = 4096  # of batches, whose checked launches a decoder remembers
 _CHUNK = 1 << 21  # logits that the torch back end takes at once, so that they stay in the cache
 
 
@@ -80,6 +82,8 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         self._drawing = [layer for layer in self.layers if isinstance(layer, DrawingLayer)]
         self._search = next((x for x in self.layers if isinstance(x, BeamSearchLayer)), None)
         self._requests = self._search or self._slots
+        one_launch = self._fuses and not (self._unfusable or self._search or self._slots.observed)
+        self._prepared: dict[object, PreparedDraw] | None = {} if one_launch else None
         self._verifier = Verifier(self._slots, refused=self._search._bit if self._search else 0)
 
     def _lineup(self) -> Sequence[LayerFactory]:
@@ -154,6 +158,18 @@ class DynamicDecodeLayer(BaseSamplingLayer):
             out: An earlier result with as many rows, to overwrite.
         """
         shared = self._slots
+        if self._prepared is not None and token_bitmask is None and isinstance(logits, Tensor):
+            on_gpu = isinstance(batch_slots, Tensor) and batch_slots.is_cuda
+            slots: Any = batch_slots if on_gpu else shared.device_slots(batch_slots)
+            shape = logits.shape
+            layout = (
+                (shape, logits.stride(), logits.dtype, logits.device),
+                (slots.shape, slots.stride(), slots.dtype, slots.device),
+            )
+            if run := self._prepared.get(layout) or self._prepare(layout, logits, slots):
+                result = shared.result(shape[0], return_probs, out)
+                run(logits, slots, result)
+                return result
         slots = shared.batch(logits, batch_slots)
         rows = slots.shape[0]
         if token_bitmask is not None:
@@ -164,6 +180,17 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         elif rows:
             self._sample(logits, slots, token_bitmask, result)
         return result
+
+    def _prepare(self, layout: object, logits: Tensor, slots: Tensor) -> PreparedDraw | None:
+        """Check a batch, and remember its one launch, if it has one, for all with its layout."""
+        backend = self._slots.backend
+        assert self._prepared is not None and isinstance(backend, CudaBackend)
+        if self._slots.batch(logits, slots) is not slots or not len(slots) or logits.stride(1) != 1:
+            return None
+        if len(self._prepared) == _MOST_LAYOUTS:
+            self._prepared.clear()
+        run = self._prepared[layout] = backend.prepare_draw(self._step, logits, slots)
+        return run
 
     def verify(
         self,

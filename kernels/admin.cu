@@ -34,9 +34,13 @@ INLINE void move_end(Row& row, int length, int finish) {
   if (warp() == 0) store_state();
 }
 
+// Where a change leaves a sequence. The whole block calls the functions that return one.
+struct End {
+  int length, finish;
+};
+
 // Starts a request: its state, its tables and its prompt. Offsets are bytes into the payload.
-KERNEL admit(const AdmitArgs args) {
-  Row& row = open_listed_slot(args);
+INLINE End admit(const ChangeArgs& args, Row& row) {
   const char* payload = static_cast<const char*>(args.payload);
   Admission admission = reinterpret_cast<const Admission*>(payload)[blockIdx.x];
   auto copy = [&](void* to, long long from, long long bytes) {
@@ -50,18 +54,16 @@ KERNEL admit(const AdmitArgs args) {
   }
   __syncthreads();
   int n = row.prompt_length();
-  const long long* prompt = static_cast<const long long*>(args.prompts) + admission.prompt;
+  const long long* prompt = static_cast<const long long*>(args.new_tokens) + admission.prompt;
   bool valid = copy_tokens(row, 0, prompt, n) == n;
   reset_layers(row);
-  move_end(row, n, valid ? kNone : kError);
+  return {n, valid ? kNone : kError};
 }
 
-// Adds tokens up to the first that finishes the request. Row i has the tokens from `bounds[i]` to
-// `bounds[i + 1]`; or, without bounds, up to `width` of them, ended by a negative id.
-KERNEL append(const AppendArgs args) {
-  Row& row = open_listed_slot(args);
-  if (!row.running()) return;
-  const long long* bounds = static_cast<const long long*>(args.bounds);
+// Adds tokens up to the first that finishes the request. Row i has the tokens from entry i of the
+// payload to entry i + 1; or, without a payload, up to `width` of them, ended by a negative id.
+INLINE End append(const ChangeArgs& args, Row& row) {
+  const long long* bounds = static_cast<const long long*>(args.payload);
   long long first = bounds ? bounds[blockIdx.x] : blockIdx.x * args.width;
   long long given = bounds ? bounds[blockIdx.x + 1] - first : args.width;
   const long long* tokens = static_cast<const long long*>(args.new_tokens) + first;
@@ -82,16 +84,12 @@ KERNEL append(const AppendArgs args) {
          i += kThreads)
       sum_before(row, i) = row.state.core.cum_log_prob;
   }
-  if (args.resumes) publish(row.state.core.sums_from, length - row.prompt_length());
-  move_end(row, length, finish);
+  if (args.change == kResume) publish(row.state.core.sums_from, length - row.prompt_length());
+  return {length, finish};
 }
 
-// Takes back the last `counts[i]` tokens of row i.
-KERNEL rewind_slots(const RewindArgs args) {
-  Row& row = open_listed_slot(args);
-  long long n = static_cast<const long long*>(args.counts)[blockIdx.x];
-  if (!row.state.core.live || n == 0) return;
-  if (n < 0 || n > row.generated()) return fail();
+// Takes back the last n tokens of the output.
+INLINE End take_back(int n, Row& row) {
   auto& core = row.state.core;
   int left = row.generated() - n;
   if (core.logprobs >= 0) {
@@ -100,7 +98,26 @@ KERNEL rewind_slots(const RewindArgs args) {
                                : left >= core.sums_from ? sum_before(row, left)
                                                         : unknown);
   }
-  move_end(row, row.length() - n, kNone);
+  return {row.length() - n, kNone};
+}
+
+// One kernel serves every change of a sequence, so that the layers' hooks are compiled once. For a
+// rewind, the payload holds each row's n.
+KERNEL change_slots(const ChangeArgs args) {
+  Row& row = open_listed_slot(args);
+  End end;
+  if (args.change == kAdmit) {
+    end = admit(args, row);
+  } else if (args.change == kRewind) {
+    long long n = static_cast<const long long*>(args.payload)[blockIdx.x];
+    if (!row.state.core.live || n == 0) return;
+    if (n < 0 || n > row.generated()) return fail();
+    end = take_back(n, row);
+  } else {
+    if (!row.running()) return;
+    end = append(args, row);
+  }
+  move_end(row, end.length, end.finish);
 }
 
 KERNEL release(const SlotArgs args) {
@@ -113,5 +130,5 @@ KERNEL release(const SlotArgs args) {
 KERNEL put_slots(const PutArgs args) {
   await_predecessor();
   for (int i = threadIdx.x; i < args.count; i += kThreads)
-    static_cast<int*>(args.target)[i] = args.values[i];
+    static_cast<int*>(args.target)[i] = reinterpret_cast<const int*>(args.values)[i];
 }

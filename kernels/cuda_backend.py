@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
+import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from decoding.kernels import program
 from decoding.kernels.layout import Struct
 from decoding.kernels.program import TILE, Program, assemble
-from decoding.kernels.protocol import Draw, Part, Request, TokenRows
+from decoding.kernels.protocol import Change, Draw, Part, Request, TokenRows
 from decoding.kernels.runtime import Launcher, Runtime
 from decoding.kernels.storage import Storage
 from decoding.result import RESULT_FIELDS, DecodeResult
@@ -52,21 +53,18 @@ _STEP_ARGS = Struct(
     probs="P",
     **dict.fromkeys(RESULT_FIELDS, "P"),
 )
-_ADMIT_ARGS = Struct("AdmitArgs", SLOT_ARGS, payload="P", prompts="P")
+_CHANGE_ARGS = Struct("ChangeArgs", SLOT_ARGS, change="i", payload="P", new_tokens="P", width="q")
 _ADMISSION = Struct("Admission", state="q", first_part="q", parts="q", prompt="q")
 _TABLE_PART = Struct("TablePart", source="q", target="q", bytes="q")
-_APPEND_ARGS = Struct("AppendArgs", SLOT_ARGS, new_tokens="P", bounds="P", width="q", resumes="i")
-_REWIND_ARGS = Struct("RewindArgs", SLOT_ARGS, counts="P")
 _PUT_MOST = 256
-_PUT_ARGS = Struct("PutArgs", target="P", count="i", values=f"{_PUT_MOST}i")
+_PUT_ARGS = Struct("PutArgs", target="P", count="q", values=f"{4 * _PUT_MOST}s")
 
 _ADMIN_KERNELS = {
-    "admit": _ADMIT_ARGS,
-    "append": _APPEND_ARGS,
-    "rewind_slots": _REWIND_ARGS,
+    "change_slots": _CHANGE_ARGS,
     "release": SLOT_ARGS,
     "put_slots": _PUT_ARGS,
 }
+PreparedDraw = Callable[[Tensor, Tensor, DecodeResult], None]
 _NO_BITMASK = 0, 0, 0
 FORCE_BLOCKS = 0
 
@@ -114,6 +112,7 @@ class CudaBackend:
         )
         self._scratch_args = self._workspace.data_ptr(), self._counters.data_ptr()
         self._steps: dict[tuple[torch.dtype, bool], Launcher] = {}
+        self._slot_views: dict[int, Tensor] = {}
         self._rewrites: dict[torch.dtype, Launcher] = {}
         admin = self.admin_program()
         self._admin = {
@@ -197,11 +196,14 @@ class CudaBackend:
         )
 
     def slot_tensor(self, slots: list[int]) -> Tensor:
-        for start in range(0, len(slots), _PUT_MOST):
-            part = slots[start : start + _PUT_MOST]
-            target = self._slot_buffer.data_ptr() + 4 * start
-            self._admin["put_slots"](1, target, len(part), *part, *[0] * (_PUT_MOST - len(part)))
-        return self._slot_buffer[: len(slots)]
+        count = len(slots)
+        values = struct.pack(f"{count}i", *slots)
+        for start in range(0, count, _PUT_MOST):
+            target, part = self._slot_buffer.data_ptr() + 4 * start, min(count - start, _PUT_MOST)
+            self._admin["put_slots"](1, target, part, values[4 * start : 4 * (start + part)])
+        if count not in self._slot_views:
+            self._slot_views[count] = self._slot_buffer[:count]
+        return self._slot_views[count]
 
     def _send(self, head: bytearray, tail: Tensor | None = None) -> Tensor:
         """Copy `head` and then a contiguous host tensor to the device, in one transfer."""
@@ -240,20 +242,23 @@ class CudaBackend:
             head += state + parts
         payload, tokens = self._send_with(head, prompts.flat)
         base = payload.data_ptr()
-        self._admin["admit"](len(slots), *self._slot_args, 1, base + slots_at, 8, base, tokens)
+        where = *self._slot_args, True, base + slots_at, 8
+        self._admin["change_slots"](len(slots), *where, Change.ADMIT, base, tokens, 0)
 
     def append(self, slots: Tensor, tokens: TokenRows | Tensor, resumes: bool = False) -> None:
         if isinstance(tokens, Tensor):
             payload = self.upload(tokens).contiguous()
-            source = payload.data_ptr(), 0, tokens.shape[1]
+            source = 0, payload.data_ptr(), tokens.shape[1]
         else:
             payload, address = self._send_with(bytearray(array("q", tokens.bounds)), tokens.flat)
-            source = address, payload.data_ptr(), 0
-        self._admin["append"](len(slots), *self.slot_args(slots), *source, resumes)
+            source = payload.data_ptr(), address, 0
+        change = Change.RESUME if resumes else Change.APPEND
+        self._admin["change_slots"](len(slots), *self.slot_args(slots), change, *source)
 
     def rewind(self, slots: Tensor, counts: Tensor) -> None:
         counts = self.upload(counts).contiguous()
-        self._admin["rewind_slots"](len(slots), *self.slot_args(slots), counts.data_ptr())
+        change = Change.REWIND, counts.data_ptr(), 0, 0
+        self._admin["change_slots"](len(slots), *self.slot_args(slots), *change)
 
     def release(self, slots: Tensor) -> None:
         self._admin["release"](len(slots), *self.slot_args(slots))
@@ -261,6 +266,30 @@ class CudaBackend:
     def edit(self, layers: int, logits: Tensor, slots: Tensor, bitmask: Tensor | None) -> None:
         blocks, arguments = self.row_args(layers, logits, slots, bitmask)
         self._rewrite(logits.dtype)(blocks, *arguments)
+
+    def prepare_draw(
+        self,
+        draw: Draw,
+        logits: Tensor,
+        slots: Tensor,
+        bitmask: Tensor | None = None,
+        reference: Tensor | None = None,
+    ) -> PreparedDraw:
+        """`draw`, for any logits and slots that are laid out like these."""
+        blocks, fields = self.row_args(draw.layers, logits, slots, bitmask, reference)
+        values = [*fields, self._resident, draw.route, draw.keep_foreign]
+        values.append(self.storage.capacity.max_logprobs)
+        launch = self._step(logits.dtype, draw.from_probs)
+        slots_at, logits_at = ROW_ARGS.fields.index("slots"), ROW_ARGS.fields.index("logits")
+        reference_at = logits_at if reference is not None else ROW_ARGS.fields.index("reference")
+
+        def run(logits: Tensor, slots: Tensor, result: DecodeResult) -> None:
+            values[slots_at] = slots.data_ptr()
+            values[logits_at] = values[reference_at] = logits.data_ptr()
+            probs = 0 if result.probs is None else result.probs.data_ptr()
+            launch(blocks, *values, probs, *map(result._buffer.data_ptr().__add__, result._starts))
+
+        return run
 
     def draw(
         self,
@@ -271,16 +300,4 @@ class CudaBackend:
         bitmask: Tensor | None = None,
         reference: Tensor | None = None,
     ) -> None:
-        layers, route, keep_foreign, from_probs = draw
-        blocks, arguments = self.row_args(layers, logits, slots, bitmask, reference)
-        base, probs = result._buffer.data_ptr(), result.probs
-        self._step(logits.dtype, from_probs)(
-            blocks,
-            *arguments,
-            self._resident,
-            route,
-            keep_foreign,
-            result._shape[1],
-            0 if probs is None else probs.data_ptr(),
-            *[base + start for start in result._starts],
-        )
+        self.prepare_draw(draw, logits, slots, bitmask, reference)(logits, slots, result)

@@ -14,12 +14,10 @@ INLINE void prefetch_successor(const RowArgs& args, int resident) {
   if (blockIdx.x + resident >= gridDim.x) return;
   Place next(args.blocks, blockIdx.x + resident);
   Share share(args.vocab, next.block, args.blocks);
-  constexpr int kLine = 128 / sizeof(Logit), kLines = kBatchIds / kLine;
-  int id = (share.id & -kBatchIds) - lane() / kLines * share.stride + lane() % kLines * kLine;
-  for (int i = 0; i < SUCC; ++i, id -= 2 * share.stride)
-    if (unsigned(id) < unsigned(args.vocab))
-      prefetch_for_others(static_cast<const Logit*>(args.logits) + next.index * args.row_stride +
-                          id);
+  int id = (share.id & -kBatchIds) - lane() * share.stride;
+  const Logit* logits = static_cast<const Logit*>(args.logits) + next.index * args.row_stride;
+  if (lane() < SUCC && id >= 0 && id + kBatchIds <= args.vocab && is_aligned(logits))
+    prefetch_for_others(logits + id, kBatchIds * sizeof(Logit));
 }
 
 // Thread 0: gives the row its inputs.

@@ -22,6 +22,7 @@ _C_TYPES = {
     "B": "unsigned char",
     "f": "float",
     "d": "double",
+    "s": "alignas(8) char",  # an array of bytes, which must follow a field of 8
 }
 _CODES = {
     torch.int64: "q",
@@ -49,6 +50,7 @@ class Struct:
 
     def __init__(self, name: str, base: "Struct | None" = None, **fields: str) -> None:
         self.format: str = (base.format if base else "@") + "".join(fields.values())
+        self.fields: list[str] = [*(base.fields if base else ()), *fields]
         members = [
             f"{_C_TYPES[code[-1]]} {field}{f'[{code[:-1]}]' if code[:-1] else ''};"
             for field, code in fields.items()

@@ -50,21 +50,50 @@ INLINE void trim(Packed& packed, int left) {
   }
 }
 
-// Any thread: a span at any alignment, or cut short by the end of the vocabulary. It reads whole
-// aligned words, each of which holds at least one logit of the row.
+// Any thread: spans at any alignment, or cut short by the end of the vocabulary. It reads aligned
+// pairs of words, each of which holds at least one logit of the row, and shifts them into place.
+template <int N>
+INLINE void load_shifted(const Logit* logits, int vocab, const int* ids, Packed* spans) {
+  unsigned bytes = reinterpret_cast<unsigned long long>(logits) % 8;
+  int lead = bytes / sizeof(Logit);
+  unsigned loaded[N][kSpanWords + 2];
+#pragma unroll
+  for (int u = 0; u < N; ++u) {
+    const uint2* pairs = reinterpret_cast<const uint2*>(global(logits) + ids[u] - lead);
+    int reach = min(vocab - ids[u], kSpan) + lead;
+#pragma unroll
+    for (int w = 0; w <= kSpanWords; w += 2) {
+      uint2 pair = w * kPerWord < reach ? pairs[w / 2] : uint2{0, 0};
+      loaded[u][w] = pair.x, loaded[u][w + 1] = pair.y;
+    }
+  }
+#pragma unroll
+  for (int u = 0; u < N; ++u) {
+    unsigned* word = loaded[u];
+#pragma unroll
+    for (int w = 0; w <= kSpanWords; ++w) word[w] = bytes >= 4 ? word[w + 1] : word[w];
+#pragma unroll
+    for (int w = 0; w < kSpanWords; ++w)
+      spans[u].word[w] = kPerWord == 1 ? word[w] : __funnelshift_r(word[w], word[w + 1], 8 * bytes);
+    trim(spans[u], vocab - ids[u]);
+  }
+}
+
 NOINLINE Packed load_ragged(const Logit* logits, int vocab, int id) {
-  int odd = reinterpret_cast<unsigned long long>(logits) % 4 / 2;
-  const unsigned* words = reinterpret_cast<const unsigned*>(global(logits) + id - odd);
-  int reach = min(vocab - id, kSpan) + odd;
-  unsigned loaded[kSpanWords + 1];
-#pragma unroll
-  for (int w = 0; w <= kSpanWords; ++w) loaded[w] = w * kPerWord < reach ? words[w] : 0;
   Packed packed;
-#pragma unroll
-  for (int w = 0; w < kSpanWords; ++w)
-    packed.word[w] = __funnelshift_r(loaded[w], loaded[w + 1], 16 * odd);
-  trim(packed, vocab - id);
+  load_shifted<1>(logits, vocab, &id, &packed);
   return packed;
+}
+
+// The first ids of a batch's spans.
+struct BatchIds {
+  int of[kAhead];
+};
+
+NOINLINE Batch load_ragged_batch(const Logit* logits, int vocab, BatchIds ids) {
+  Batch batch;
+  load_shifted<kAhead>(logits, vocab, ids.of, batch.of);
+  return batch;
 }
 
 // Any thread: any span.

@@ -10,14 +10,14 @@ import torch
 
 from decoding.kernels import protocol
 from decoding.kernels.layout import STATE_BYTES, Layout, Struct
-from decoding.kernels.protocol import LogprobsMode, Part, Route, Stage
+from decoding.kernels.protocol import Change, LogprobsMode, Part, Route, Stage
 from decoding.philox import Purpose
 from decoding.result import FinishReason
 
 TILE = 256
 THREADS = 512
 RESIDENT_BLOCKS = 2  # per multiprocessor, which leaves a thread 64 registers
-SUCC = 1
+SUCC = 2
 DTYPES = {torch.float32: "kFloat32", torch.float16: "kFloat16", torch.bfloat16: "kBFloat16"}
 
 INTRINSICS = "#include <intrinsics.cuh>\n"  # whoever compiles a program puts that file here
@@ -104,7 +104,7 @@ constexpr int kSharedBytes = {shared_bytes}, kStateBytes = {STATE_BYTES};
 constexpr int kRewindWindow = {protocol.REWIND_WINDOW}, kAttempts = {protocol.ATTEMPTS};
 constexpr float kRejectFrom = {protocol.REJECT_FROM}, kShiftFrom = {protocol.SHIFT_FROM};
 """
-    header += "".join(map(_enum, (FinishReason, LogprobsMode, Route, Purpose)))
+    header += "".join(map(_enum, (FinishReason, LogprobsMode, Route, Change, Purpose)))
     header += "".join(struct.source for struct in structs) + layout.source() + _layer_lists(layers)
     parts = [
         named("generated", header),

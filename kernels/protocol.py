@@ -42,6 +42,15 @@ class LogprobsMode(IntEnum):
     SAMPLED = 2
 
 
+class Change(IntEnum):
+    """What happens to a sequence between steps."""
+
+    ADMIT = 0
+    APPEND = 1
+    RESUME = 2
+    REWIND = 3
+
+
 class Route(IntEnum):
     """The rows that a draw serves."""
 

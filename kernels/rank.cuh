@@ -120,22 +120,15 @@ INLINE void list_spans(int begin, int end, float floor, int base) {
   Shared& sh = shared();
 #pragma unroll 1
   for (int i = begin + warp(); i < end; i += kAhead * kWarps) {
-    int ids[kAhead];
+    BatchIds spans;
+    auto& ids = spans.of;
     listed_ids(i, end, ids);
-    unsigned hits = (1 << kAhead) - 1;
-    if (is_aligned(sh.view.logits)) {
-      Batch batch = load_stored(ids);
-      hits = sh.view.edits ? reach_of(sh.view.edits, ids).changed : 0;
+    Batch batch = is_aligned(sh.view.logits)
+                      ? load_stored(ids)
+                      : load_ragged_batch(sh.view.logits, sh.row.vocab, spans);
+    unsigned hits = sh.view.edits ? reach_of(sh.view.edits, ids).changed : 0;
 #pragma unroll
-      for (int u = 0; u < kAhead; ++u) hits |= !(span_max(unpack(batch.of[u])) < floor) << u;
-    } else {
-      prefetch_listed(i, end);
-#pragma unroll 1
-      for (int u = 0; u < kAhead && i + u * kWarps < end; ++u) {
-        int id = span_id(sh.listed[i + u * kWarps]);
-        hits ^= (span_max(edited_span(sh.view.logits, sh.view.edits, id)) < floor) << u;
-      }
-    }
+    for (int u = 0; u < kAhead; ++u) hits |= !(packed_max(batch.of[u]) < floor) << u;
     hits &= (2 << min(unsigned(end - 1 - i) / kWarps, kAhead - 1u)) - 1;
     if (!hits) continue;
     int place = atomicAdd(&sh.spans_listed, __popc(hits)) - base;

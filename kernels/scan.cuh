@@ -28,19 +28,21 @@ INLINE Batch load_batch(const Logit* logits, int vocab, int id) {
   return batch;
 }
 
-// Any thread: what to pass to `scan`. Kernels call this first of all, so that the logits travel
-// while the slot's parameters do.
-INLINE Batch begin_scan(const Logit* logits, int vocab, Share share) {
-  return load_batch(logits, is_aligned(logits) ? vocab : 0, share.id);
+INLINE BatchIds batch_ids(int id) {
+  BatchIds ids;
+#pragma unroll
+  for (int u = 0; u < kAhead; ++u) ids.of[u] = id + u * kStep;
+  return ids;
 }
 
-// Any thread: a batch of any row.
-NOINLINE Batch load_ragged_batch(const Logit* logits, int vocab, int id) {
-  // The lanes of a group, spread over their tile, ask for all of it.
-  prefetch_tile(logits, vocab, 0, (id & -kTile) + lane() % kGroup * (kTile - 1) / (kGroup - 1));
-  Batch batch;
+// Any thread: what to pass to `scan`. Kernels call this first of all, so that the logits travel
+// while the slot's parameters do. Those of a row that is not aligned wait in the cache.
+INLINE Batch begin_scan(const Logit* logits, int vocab, Share share) {
+  Batch batch = load_batch(logits, is_aligned(logits) ? vocab : 0, share.id);
+  if (!is_aligned(logits) && share.id >= share.low) {
 #pragma unroll
-  for (int u = 0; u < kAhead; ++u) batch.of[u] = load_span(logits, vocab, id + u * kStep);
+    for (int u = 0; u < kAhead; ++u) prefetch(logits + min(share.id + u * kStep, vocab - 1));
+  }
   return batch;
 }
 
@@ -133,16 +135,15 @@ INLINE Stale scan_share(const Logit* logits, Share share, Batch batch, unsigned 
   bool aligned = is_aligned(logits);
   if (id < share.low) return {};
   if (!aligned) {
-    batch = load_ragged_batch(logits, vocab, id);
+    batch = load_ragged_batch(logits, vocab, batch_ids(id));
   } else if (vocab % kSpan) {
 #pragma unroll
     for (int u = 0; u < kAhead; ++u) trim(batch.of[u], vocab - id - u * kStep);
   }
 #pragma unroll 1
   while (true) {
-    int ids[kAhead];
-#pragma unroll
-    for (int u = 0; u < kAhead; ++u) ids[u] = id + u * kStep;
+    BatchIds spans = batch_ids(id);
+    const auto& ids = spans.of;
     Reaches reach = {};
     unsigned banned = 0;
     if (edits) {
@@ -175,7 +176,8 @@ INLINE Stale scan_share(const Logit* logits, Share share, Batch batch, unsigned 
       }
     }
     if ((id -= share.stride) < share.low) return {};
-    batch = aligned ? load_batch(logits, kIntMax, id) : load_ragged_batch(logits, vocab, id);
+    batch =
+        aligned ? load_batch(logits, kIntMax, id) : load_ragged_batch(logits, vocab, batch_ids(id));
   }
 }
 

@@ -24,7 +24,7 @@ _SHARD_ARGS = Struct(
     **dict.fromkeys(("listed", "reported", "ended", "next"), "i"),
 )
 _FILES = "shard_mail.cuh", "shard_search.cuh", "shard_draw.cuh", "shard_report.cuh", "shard.cu"
-_LOADS = "is_aligned", "load_aligned", "load_span", "load_value"
+_LOADS = "is_aligned", "load_aligned", "load_span", "load_ragged_batch", "load_value"
 _OPENING, _PORTION, _PICK, _TOKEN, _PROGRESS = 16, 16, 24, 8, 80  # bytes; see shard_mail.cuh
 _SHARD = 16 + 4 * shards.MOST_RANKS
 _CONSTANTS = {

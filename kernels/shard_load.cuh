@@ -46,6 +46,13 @@ INLINE Packed load_span(const Logit* logits, int, int id) {
   return id < shard().first ? load_head(logits, id) : whole_load_span(logits, shard().end, id);
 }
 
+NOINLINE Batch load_ragged_batch(const Logit* logits, int vocab, BatchIds ids) {
+  Batch batch;
+#pragma unroll
+  for (int u = 0; u < kAhead; ++u) batch.of[u] = load_span(logits, vocab, ids.of[u]);
+  return batch;
+}
+
 INLINE float load_value(const Logit* logits, int id) {
   return owns(id) ? whole_load_value(logits, id) : -INF;
 }

@@ -67,6 +67,11 @@ class Slots:
         else:
             self.backend = TorchBackend(self.storage, self.layers)
 
+    @property
+    def observed(self) -> bool:
+        """Whether any layer keeps state in torch."""
+        return bool(self._observers)
+
     def bits(self, *stages: Stage) -> int:
         """The bits of the layers of these stages."""
         return sum(layer._bit for layer in self.layers if layer.stage in stages)
@@ -127,8 +132,6 @@ class Slots:
             raise TypeError(f"params must hold SamplingParams, not {type(params).__name__}")
         if params.logprobs:
             self.capacity.require("max_logprobs", params.logprobs, f"logprobs={params.logprobs}")
-        if (width := params.beam_width) > 1:
-            self.capacity.require("max_beam_width", width, f"beam_width={width}")
         request, uses = Request(bytearray(self.layout.state_bytes), []), 0
         for values_of, bit, pack in self._packers:
             if (values := values_of(params)) is not None:

@@ -64,6 +64,16 @@ def test_tokens_and_log_probs_are_the_decoders(backend, on_device, mode, shared)
 
 
 @alone
+def test_clipping_does_not_change_a_processed_log_prob(on_device):
+    logits = on_device([[0.3, 0.25, 0.25, 0.2]]).log().expand(12, -1)
+    out = ops.sample(
+        logits, top_p=0.45, top_p_mode="clipped", seed=1, logprobs=0, logprobs_mode="processed"
+    )
+    assert out.token_ids.unique().tolist() == [0, 1]
+    torch.testing.assert_close(out.log_probs, logits[0][out.token_ids])
+
+
+@alone
 @pytest.mark.parametrize("seed", [7, -1, 2**64 - 1])
 def test_one_seed_gives_each_row_the_stream_of_split(on_device, seed):
     logits = on_device(make_rows("flat", 1, SMALL)).expand(4, -1)

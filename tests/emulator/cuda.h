@@ -18,6 +18,9 @@
 #define __forceinline__ inline
 #define KERNEL extern "C" void
 
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
@@ -259,5 +262,5 @@ inline unsigned join_pairs(unsigned a, unsigned b, bool halves, Join join) {
 }
 #define max_nan_pairs(a, b) join_pairs(a, b, kDtype == kFloat16, max_nan)
 #define min_nan_pairs(a, b) join_pairs(a, b, kDtype == kFloat16, min_nan)
-inline void prefetch_for_others(const void*) {}
+inline void prefetch_for_others(const void*, unsigned) {}
 inline void await_predecessor() {}
