@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from decoding import SamplingParams
 from decoding.result import RESULT_FIELDS
@@ -38,6 +39,20 @@ def fields(result):
 def kept(probs):
     """The ids that a row of `probs` can draw."""
     return probs.nonzero().flatten().tolist()
+
+
+class Allocations(TorchDispatchMode):
+    """Adds up the bytes of the new tensors that torch's operators make: a measure of work too."""
+
+    nbytes = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        given = {x.untyped_storage().data_ptr() for x in args if isinstance(x, torch.Tensor)}
+        for x in result if isinstance(result, tuple) else [result]:
+            if isinstance(x, torch.Tensor) and x.untyped_storage().data_ptr() not in given:
+                self.nbytes += x.nbytes
+        return result
 
 
 def assert_probs(actual, request, logits, bitmask=None):

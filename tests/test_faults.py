@@ -6,10 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from decoding import DynamicDecodeLayer, FinishReason, SamplingParams
-from tests.helpers import Checked, assert_follows, check_step, draw_many, fields, label, seeded
+from tests.helpers import (
+    Allocations,
+    Checked,
+    assert_follows,
+    check_step,
+    draw_many,
+    fields,
+    label,
+    seeded,
+)
 from tests.helpers_backends import everywhere, gpu_only, not_emulated, on
 from tests.helpers_gpu import BUSY_REQUESTS, capture, free_gpu_memory, require_gpu_memory
 from tests.helpers_rows import LARGE, LARGE_PADDED, LONG, SMALL, favouring, make_rows
@@ -260,18 +268,6 @@ def test_penalties_are_right_over_100000_tokens(backend):
     check_step(backend, logits, settings, [history[:999]], [history[999:]], max_seq_len=LONG)
 
 
-class ElementCounter(TorchDispatchMode):
-    """Counts the elements of the new tensors that torch's operators make."""
-
-    elements = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and not (func.is_view or func._schema.is_mutable):
-            self.elements += result.numel()
-        return result
-
-
 @on("cpu")
 def test_the_work_of_a_step_does_not_grow_with_history(backend):
     work = []
@@ -279,9 +275,9 @@ def test_the_work_of_a_step_does_not_grow_with_history(backend):
         decoder = backend.decoder(1, SMALL, max_seq_len=LONG)
         params = SamplingParams(seed=0, frequency_penalty=0.1, repetition_penalty=1.1)
         decoder.setup([0], params, outputs=[list(range(100)) * repeats])
-        with ElementCounter() as counter:
+        with Allocations() as made:
             decoder.forward(torch.zeros(1, SMALL), [0])
-        work.append(counter.elements)
+        work.append(made.nbytes)
     assert 0 < work[1] <= 1.1 * work[0]
 
 
