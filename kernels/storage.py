@@ -1,10 +1,14 @@
 """The memory of the slots. Both back ends use the same layout."""
 
+import struct
+from collections import namedtuple
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from decoding.capacity import Capacity
-from decoding.kernels.layout import STATE_BYTES, Layout, Section
+from decoding.kernels.layout import _CODES, STATE_BYTES, Layout, Section
 from decoding.kernels.protocol import REWIND_WINDOW
 
 CORE_FIELDS = {
@@ -45,6 +49,21 @@ class Views:
         return view
 
 
+class Reader:
+    """Brings one section's fields to the host, where a scalar costs far less than a tensor."""
+
+    def __init__(self, storage: "Storage", section: Section) -> None:
+        dtypes, offsets = zip(*section.fields.values(), strict=True)
+        self._unpack = struct.Struct("".join(_CODES[dtype] for dtype in dtypes)).unpack_from
+        self._record: Any = namedtuple("Fields", section.fields)  # type: ignore[misc]
+        self._bytes = storage.states[:, offsets[0] : section.state_end]
+
+    def __call__(self, slots: Tensor) -> list[Any]:
+        """A named tuple for each slot. This synchronises."""
+        rows = self._bytes.index_select(0, slots).tolist()
+        return [self._record._make(self._unpack(bytes(row))) for row in rows]
+
+
 class Storage:
     """The state, tables and tokens of every slot.
 
@@ -63,6 +82,7 @@ class Storage:
             self.tables = torch.zeros(slots, layout.table_bytes, dtype=torch.uint8, device=device)
             self.tokens = torch.zeros(slots, capacity.max_seq_len, dtype=torch.int32, device=device)
         self.core = Views(self, layout.sections["core"])
+        self.read_core = Reader(self, layout.sections["core"])
 
     @property
     def nbytes(self) -> int:

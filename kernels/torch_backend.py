@@ -1,7 +1,7 @@
 """The back end that runs layers as torch operations, on any device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from decoding.kernels.protocol import (
     TokenRows,
 )
 from decoding.kernels.storage import Storage
-from decoding.kernels.torch_draw import choose, row_numbers, score, take, weights
+from decoding.kernels.torch_draw import choose, put_, row_numbers, score, take, weights
 from decoding.result import DecodeResult, FinishReason
 
 
@@ -50,6 +50,20 @@ class TorchBackend:
         self.storage, self._core = storage, storage.core
         self._layers = sorted(layers, key=lambda layer: layer.stage)
         self._vocab = storage.capacity.vocab_size
+        self._top_k = sum(layer._bit for layer in layers if layer._name == "top_k")
+        self._stages = {s: sum(x._bit for x in layers if x.stage == s) for s in Stage}
+
+    def _tensor(self, values: Sequence[float], dtype: torch.dtype = torch.int64) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.storage.device)
+
+    def _users(self, layers: int, slots: Tensor) -> Iterator[tuple[Part, list[int]]]:
+        """Each layer with one of these bits that some of the slots use, and their row numbers."""
+        uses = self._core.uses.index_select(0, slots).tolist()
+        for layer in self._layers:
+            if (bit := layers & layer._bit) and (
+                rows := [i for i, u in enumerate(uses) if u & bit]
+            ):
+                yield layer, rows
 
     def capturing(self) -> bool:
         return False
@@ -58,7 +72,7 @@ class TorchBackend:
         """There is nothing to compile."""
 
     def slot_tensor(self, slots: list[int]) -> Tensor:
-        return torch.tensor(slots, dtype=torch.int64, device=self.storage.device)
+        return self._tensor(slots)
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.storage.device)
@@ -87,14 +101,11 @@ class TorchBackend:
     def _finish_reasons(self, slots: Tensor, lengths: Tensor) -> Tensor:
         """`[n, m]`: the first reason why each sequence, cut to `lengths` `[n, m]`, is finished."""
         first = (lengths >= self.storage.capacity.max_seq_len) * int(FinishReason.LENGTH)
-        for layer in self._layers:
-            if layer.stage != Stage.FINISH:
-                continue
-            rows = row_numbers(self.storage.using(slots, layer._bit))
-            if len(rows) and (reasons := layer._finish(slots[rows], lengths[rows])) is not None:
-                known = first[rows]
+        for layer, rows in self._users(self._stages[Stage.FINISH], slots):
+            if (reasons := layer._finish(take(slots, rows), take(lengths, rows))) is not None:
+                known = take(first, rows)
                 earlier = (reasons > 0) & ((known == 0) | (reasons < known))
-                first[rows] = torch.where(earlier, reasons, known)
+                put_(first, rows, torch.where(earlier, reasons, known))
         return first
 
     def _extend(self, slots: Tensor, tokens: Tensor, given: Tensor, failed: Tensor) -> None:
@@ -114,6 +125,15 @@ class TorchBackend:
         places = (storage.generated(slots)[:, None] + steps) % REWIND_WINDOW
         core.sums[owners[recent], places[recent]] = core.cum_log_prob[owners[recent]]
         self._move_end(slots, start + count)
+
+    def _advance(self, slots: Tensor, tokens: Tensor) -> None:
+        """`_extend` by one valid token each. `_score` has kept the sums of the log-probs."""
+        core, tokens = self._core, tokens.int()
+        lengths = core.length.index_select(0, slots)
+        self.storage.tokens.index_put_((slots, lengths), tokens)
+        core.last_token.index_copy_(0, slots, tokens)
+        core.length.index_copy_(0, slots, lengths.add_(1))
+        core.finish[slots] = self._finish_reasons(slots, lengths[:, None])[:, 0].int()
 
     def append(self, slots: Tensor, tokens: TokenRows | Tensor, resumes: bool = False) -> None:
         if isinstance(tokens, TokenRows):  # here a negative id is invalid, and no padding
@@ -149,46 +169,44 @@ class TorchBackend:
 
     def _apply(self, layers: int, z: Tensor, slots: Tensor, bitmask: Tensor | None = None) -> None:
         """Apply the layers with these bits to rows whose slots are all running."""
-        for layer in self._layers:
-            if layers & layer._bit and len(
-                rows := row_numbers(self.storage.using(slots, layer._bit))
-            ):
-                part = take(z, rows)
-                if layer._name == "token_bitmask" and bitmask is not None:
-                    apply_bitmask(part, take(bitmask, rows))
-                else:
-                    layer.edit(part, slots[rows])
-                if part is not z:
-                    z[rows] = part
+        for layer, rows in self._users(layers, slots):
+            part = take(z, rows)
+            if layer._name == "token_bitmask" and bitmask is not None:
+                apply_bitmask(part, take(bitmask, rows))
+            else:
+                layer.edit(part, take(slots, rows))
+            put_(z, rows, part)
 
     def edit(self, layers: int, logits: Tensor, slots: Tensor, bitmask: Tensor | None) -> None:
         slots, logits = self.storage.index(slots), logits[:, : self._vocab]
-        rows = row_numbers(self.storage.running(slots) & self.storage.using(slots, layers))
-        if len(rows):
-            z = take(logits, rows).float()
-            self._apply(layers, z, slots[rows], None if bitmask is None else take(bitmask, rows))
-            if z is not logits:
-                logits[rows] = z.to(logits.dtype)
+        states = self.storage.read_core(slots)
+        if rows := [i for i, s in enumerate(states) if s.live > s.finish and s.uses & layers]:
+            z, masks = take(logits, rows).float(), None if bitmask is None else take(bitmask, rows)
+            self._apply(layers, z, take(slots, rows), masks)
+            put_(logits, rows, z)
 
     def plan(self, layers: int, slots: Tensor, wants_probs: bool = False) -> Plan:
         """The plan of these slots' next step."""
-        core, storage = self._core, self.storage
-        plan = Plan(core.seed[slots].tolist(), storage.generated(slots).tolist())
+        states = self.storage.read_core(slots)
+        plan = Plan([s.seed for s in states], [s.length - s.prompt_length for s in states])
         plan.turn_off(slots.device)
         for layer in self._layers:
-            if layers & layer._bit:
+            if (bit := layers & layer._bit) and any(s.uses & bit for s in states):
                 layer._configure(plan, slots)
-        plan.late = storage.using(slots, self._late(layers))
-        sampled = core.logprobs_mode[slots] == LogprobsMode.SAMPLED
-        plan.needs_final = ((core.logprobs[slots] >= 0) & sampled) | wants_probs
+        late_layers = self._late(layers)
+        if any(late := [bool(s.uses & late_layers) for s in states]):
+            plan.late = self._tensor(late, torch.bool)
+        sampled = [s.logprobs >= 0 and s.logprobs_mode == LogprobsMode.SAMPLED for s in states]
+        if wants_probs or any(sampled):
+            plan.needs_final = self._tensor(sampled, torch.bool) | wants_probs
         return plan
 
     def _late(self, layers: int) -> int:
-        return layers & sum(x._bit for x in self._layers if x.stage == Stage.LATE_FILTER)
+        return layers & self._stages[Stage.LATE_FILTER]
 
     def choose(self, layers: int, z: Tensor, slots: Tensor, plan: Plan) -> Tensor:
         """`torch_draw.choose`, with these slots' late filters."""
-        late = self._late(layers) if plan.late.any() else 0
+        late = self._late(layers)
         return choose(z, plan, lambda values, rows: self._apply(late, values, slots[rows]))
 
     def draw(
@@ -200,22 +218,20 @@ class TorchBackend:
         bitmask: Tensor | None = None,
         reference: Tensor | None = None,
     ) -> None:
-        storage, core = self.storage, self._core
-        skipped, slots = slots == -1, storage.index(slots)
-        live = core.live[slots] > 0
-        foreign = torch.zeros_like(live)
-        if draw.route != Route.EVERY_ROW:
-            has_k = self.plan(draw.layers, slots).top_k > 0
-            foreign = live & (has_k != (draw.route == Route.TOP_K_ROWS))
-        shown = row_numbers(~foreign) if draw.keep_foreign else slice(None)
-        result.num_tokens[shown] = 0
-        result.log_probs[shown] = 0
-        result.top_ids[shown] = -1
-        result.top_log_probs[shown] = -math.inf
+        given, slots = slots.tolist(), self.storage.index(slots)
+        states = self.storage.read_core(slots)
+        foreign = [bool(s.live) and not self._serves(draw, s.uses) for s in states]
+        shown = [i for i, other in enumerate(foreign) if not (other and draw.keep_foreign)]
+        if not shown:
+            return
+        put_(result.num_tokens, shown, 0)
+        put_(result.log_probs, shown, 0)
+        put_(result.top_ids, shown, -1)
+        put_(result.top_log_probs, shown, -math.inf)
         if result.probs is not None:
-            result.probs[shown] = 0
+            put_(result.probs, shown, 0)
 
-        if len(rows := row_numbers(storage.running(slots) & ~foreign)):
+        if rows := [i for i, s in enumerate(states) if s.live > s.finish and not foreign[i]]:
             source = take(logits[:, : self._vocab], rows)
             # Distinct float32 probabilities may share a float32 logarithm.
             z = source.double().log_() if draw.from_probs else source.float()
@@ -223,14 +239,24 @@ class TorchBackend:
                 reference, z = z, z.clone()
             else:
                 reference = take(reference, rows)
-            self._draw_rows(draw.layers, z, reference, slots[rows], rows, result)
+            self._draw_rows(
+                draw.layers, z, reference, take(slots, rows), self._tensor(rows), result
+            )
+            states = self.storage.read_core(slots)
 
-        live &= ~foreign
-        has_output = live & (storage.generated(slots) > 0)
-        result.token_ids[shown] = (core.last_token[slots] * has_output).long()[shown]
-        absent = (~(skipped | foreign)).int() * FinishReason.ERROR
-        result.finish_reasons[shown] = torch.where(live, core.finish[slots], absent)[shown]
-        result.cum_log_probs[shown] = torch.where(live, core.cum_log_prob[slots], 0)[shown]
+        def outcome(row: int) -> tuple[int, int, float]:
+            if (s := states[row]).live and not foreign[row]:
+                return s.last_token * (s.length > s.prompt_length), s.finish, s.cum_log_prob
+            return 0, 0 if foreign[row] or given[row] == -1 else FinishReason.ERROR, 0
+
+        targets = result.token_ids, result.finish_reasons, result.cum_log_probs
+        for target, values in zip(targets, zip(*map(outcome, shown), strict=True), strict=True):
+            put_(target, shown, self._tensor(values, target.dtype))
+
+    def _serves(self, draw: Draw, uses: int) -> bool:
+        """Whether a request that uses the layers with these bits is on the draw's route."""
+        own = Route.TOP_K_ROWS if uses & draw.layers & self._top_k else Route.OTHER_ROWS
+        return draw.route in (own, Route.EVERY_ROW)
 
     def _draw_rows(
         self,
@@ -241,23 +267,45 @@ class TorchBackend:
         rows: Tensor,
         result: DecodeResult,
     ) -> None:
-        core = self._core
         tokens = self.choose(layers, z, slots, self.plan(layers, slots, result.probs is not None))
-        drew = tokens >= 0
-        result.num_tokens[rows] = drew.int()
+        drew = [i for i, token in enumerate(tokens.tolist()) if token >= 0]
+        if len(drew) < slots.shape[0]:
+            self._core.finish[slots[tokens < 0]] = FinishReason.ERROR
+        if not drew:
+            return
+        z, reference, slots, rows, tokens = (
+            take(x, drew) for x in (z, reference, slots, rows, tokens)
+        )
+        result.num_tokens.index_fill_(0, rows, 1)
         if result.probs is not None:
-            weight = weights(z[drew])
+            weight = weights(z)
             mass = weight.sum(1, keepdim=True, dtype=torch.float64)
-            result.probs[rows[drew]] = weight.div_(mass.to(weight.dtype)).float()
-        self._extend(slots, tokens[:, None], drew.long(), ~drew)
-        wanted = core.logprobs[slots]
-        if len(scored := row_numbers(drew & (wanted >= 0))):
-            slots, rows, wanted = slots[scored], rows[scored], wanted[scored, None]
-            sampled = core.logprobs_mode[slots, None] == LogprobsMode.SAMPLED
-            values = torch.where(sampled, take(z, scored), take(reference, scored))
-            log_probs, ids, best = score(values, tokens[scored], int(wanted.max()))
-            unused = torch.arange(ids.shape[1], device=z.device) >= wanted
-            result.log_probs[rows] = log_probs
-            result.top_ids[rows, : ids.shape[1]] = ids.masked_fill(unused, -1)
-            result.top_log_probs[rows, : ids.shape[1]] = best.masked_fill(unused, -math.inf)
-            core.cum_log_prob[slots] += log_probs
+            put_(result.probs, rows, weight.div_(mass.to(weight.dtype)))
+        wanted = self._core.logprobs.index_select(0, slots).tolist()
+        if scored := [i for i, count in enumerate(wanted) if count >= 0]:
+            self._score(result, *(take(x, scored) for x in (z, reference, slots, rows, tokens)))
+        self._advance(slots, tokens)
+
+    def _score(
+        self,
+        result: DecodeResult,
+        z: Tensor,
+        reference: Tensor,
+        slots: Tensor,
+        rows: Tensor,
+        tokens: Tensor,
+    ) -> None:
+        """Report and sum the log-probs of tokens that are about to be added."""
+        core, states = self._core, self.storage.read_core(slots)
+        if any(sampled := [s.logprobs_mode == LogprobsMode.SAMPLED for s in states]):
+            reference = torch.where(self._tensor(sampled, torch.bool)[:, None], z, reference)
+        wanted = [s.logprobs for s in states]
+        log_probs, ids, best = score(reference.to(z.dtype), tokens, max(wanted))
+        unused = torch.arange(ids.shape[1], device=z.device) >= self._tensor(wanted)[:, None]
+        put_(result.log_probs, rows, log_probs)
+        put_(result.top_ids[:, : ids.shape[1]], rows, ids.masked_fill(unused, -1))
+        put_(result.top_log_probs[:, : ids.shape[1]], rows, best.masked_fill(unused, -math.inf))
+        position, before = self.storage.generated(slots), core.cum_log_prob[slots]
+        core.sums[slots, position % REWIND_WINDOW] = before
+        core.sums_from[slots] = core.sums_from[slots].clamp(min=position + (1 - REWIND_WINDOW))
+        core.cum_log_prob[slots] = before + log_probs

@@ -1,11 +1,14 @@
 """Selection and drawing in torch: the counterpart of rank.cuh and draw.cuh.
 
 Everything here works on a float32 or float64 matrix `z` of logits that have been through the
-temperature, and makes the same draws as the kernels.
+temperature, and makes the same draws as the kernels. At small batches the number of tensor
+operations sets the time, so each row's scalars are handled in Python.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,16 +20,67 @@ LateFilters = Callable[[Tensor, Tensor], None]
 """Masks some rows of logits in place, given their row numbers. Columns may have been left out."""
 
 _FEW = 1024  # rows with a k up to this are ranked apart from the others
+_TILE = 64  # columns that share a maximum, which rules most of them out at once
 _SLACK = 1 - 2.0**-23  # see `top_p_share` in draw.cuh
 
 
-def take(z: Tensor, rows: Tensor) -> Tensor:
+class _Row(NamedTuple):
+    """One row of a plan."""
+
+    number: int
+    seed: int
+    position: int
+    k: int
+    p: float
+    clipped: bool
+    late: bool
+    needs_final: bool
+
+    def random(self, purpose: Purpose, attempt: int = 0) -> tuple[float, float]:
+        return uniforms(self.seed, self.position, purpose, attempt)
+
+
+def take(z: Tensor, rows: Tensor | list[int]) -> Tensor:
     """`z[rows]` for ascending rows, without a copy if those are all of them."""
-    return z if len(rows) == len(z) else z[rows]
+    if len(rows) == z.shape[0]:
+        return z
+    return z.index_select(0, torch.as_tensor(rows, dtype=torch.int64, device=z.device))
+
+
+def put_(z: Tensor, rows: Tensor | list[int], values: Tensor | float) -> None:
+    """`z[rows] = values` for ascending rows: the reverse of `take`."""
+    if len(rows) < z.shape[0]:
+        z[rows] = values.to(z.dtype) if isinstance(values, Tensor) else values
+    elif not isinstance(values, Tensor):
+        z.fill_(values)
+    elif values is not z:
+        z.copy_(values)
+
+
+def _numbers(rows: list[_Row]) -> list[int]:
+    return [row.number for row in rows]
+
+
+def _column(values: list[float], like: Tensor) -> Tensor:
+    return torch.tensor([[value] for value in values], dtype=torch.float64, device=like.device)
 
 
 def row_numbers(mask: Tensor) -> Tensor:
     return mask.nonzero()[:, 0]
+
+
+def _best_ids(z: Tensor, count: int) -> Tensor:
+    """The ids of each row's best `count` tokens, in any order and with any of the last's ties."""
+    rows, width = z.shape
+    if 4 * count * _TILE > width:
+        return z.topk(count, sorted=False).indices
+    tiles = z.unfold(1, _TILE, _TILE).amax(2, keepdim=True).topk(count, 1, sorted=False).indices
+    ids = torch.arange(_TILE, device=z.device).add(tiles, alpha=_TILE).flatten(1)
+    if rest := width % _TILE:
+        ids = torch.cat(
+            (ids, torch.arange(width - rest, width, device=z.device).expand(rows, -1)), 1
+        )
+    return ids.gather(1, z.gather(1, ids).topk(count, sorted=False).indices)
 
 
 def ranked(z: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -35,12 +89,11 @@ def ranked(z: Tensor, count: int) -> tuple[Tensor, Tensor]:
     if 4 * spare >= z.shape[1]:
         values, ids = z.sort(descending=True, stable=True)
         return values[:, :count], ids[:, :count]
-    ids = z.topk(spare, sorted=False).indices.sort().values
+    ids = _best_ids(z, spare).sort().values
     values, order = z.gather(1, ids).sort(descending=True, stable=True)
-    ids, last = ids.gather(1, order), values[:, count - 1]
+    ids, ends = ids.gather(1, order), values[:, count - 1 :: spare - count].tolist()
     # topk picks among ties as it likes, so those at the cut must all have been candidates.
-    tied = row_numbers((values[:, -1] == last) & (last > -math.inf))
-    if len(tied):
+    if tied := [row for row, (cut, last) in enumerate(ends) if cut == last > -math.inf]:
         ids[tied] = z[tied].sort(descending=True, stable=True).indices[:, :spare]
     return values[:, :count], ids[:, :count]
 
@@ -50,114 +103,112 @@ def weights(z: Tensor) -> Tensor:
     return (z - z.amax(1, keepdim=True)).exp_()
 
 
-def _random(plan: Plan, rows: Tensor, purpose: Purpose, attempt: int = 0) -> Tensor:
-    pairs = [uniforms(plan.seeds[r], plan.positions[r], purpose, attempt) for r in rows.tolist()]
-    return torch.tensor(pairs, dtype=torch.float64, device=rows.device)
-
-
-def _invert(cdf: Tensor, u: Tensor) -> Tensor:
+def _invert(cdf: Tensor, u: list[float]) -> Tensor:
     """`[n, 1]`: the first column at which each cumulative sum passes the share `u` of its total."""
-    return torch.searchsorted(cdf, u[:, None] * cdf[:, -1:], right=True)
+    return torch.searchsorted(cdf, _column(u, cdf) * cdf[:, -1:], right=True)
 
 
-def _draw(z: Tensor, plan: Plan, rows: Tensor, filter_late: LateFilters) -> Tensor:
+def _draw(z: Tensor, rows: list[_Row], filter_late: LateFilters) -> Tensor:
     """Apply the late filters in place, and draw a column."""
-    filter_late(z, rows)
-    cdf = weights(z).cumsum(1, dtype=torch.float64)
-    return _invert(cdf, _random(plan, rows, Purpose.DRAW)[:, 0])
+    if any(row.late for row in rows):
+        filter_late(z, torch.tensor(_numbers(rows), device=z.device))
+    cdf = weights(z).double().cumsum_(1)
+    return _invert(cdf, [row.random(Purpose.DRAW)[0] for row in rows])
 
 
-def _attempt_top_p(z: Tensor, plan: Plan, rows: Tensor) -> Tensor:
-    """The rejection attempts of top-p: each row's token, or -1 where all fail."""
+def _attempt_top_p(z: Tensor, rows: list[_Row], tokens: list[int]) -> None:
+    """The rejection attempts of top-p. They set the token of each row where one succeeds."""
     weight = weights(z)
-    cdf = weight.cumsum(1, dtype=torch.float64)
-    target = plan.top_p[rows].double() * _SLACK * cdf[:, -1]
-    tokens = torch.full_like(rows, -1)
-    left = torch.arange(len(rows), device=z.device)
+    cdf = weight.to(torch.float64, copy=True).cumsum_(1)
+    masses, left = cdf[:, -1].tolist(), list(range(len(rows)))
     for attempt in range(ATTEMPTS):
-        u = _random(plan, rows[left], Purpose.TOP_P_ATTEMPT, attempt)
-        drawn = _invert(take(cdf, left), u[:, 0])[:, 0]
-        limit = target[left] - u[:, 1] * weight[left, drawn] * plan.clipped[rows[left]]
-        before = torch.stack(
-            [
-                _mass_before(z[row], weight[row], token)
-                for row, token in zip(left.tolist(), drawn.tolist(), strict=True)
-            ]
-        )
-        accepted = before < limit
-        tokens[left[accepted]] = drawn[accepted]
-        left = left[~accepted]
-        if not len(left):
+        pairs = [rows[i].random(Purpose.TOP_P_ATTEMPT, attempt) for i in left]
+        drawn = _invert(take(cdf, left), [u for u, _ in pairs]).tolist()
+        for i, (token,), (_, share) in zip(left, drawn, pairs, strict=True):
+            limit = rows[i].p * _SLACK * masses[i]
+            if rows[i].clipped:
+                limit -= share * float(weight[i, token])
+            if _mass_before(z[i], weight[i], token) < limit:
+                tokens[rows[i].number] = token
+        if not (left := [i for i in left if tokens[rows[i].number] < 0]):
             break
-    return tokens
 
 
-def _mass_before(z: Tensor, weight: Tensor, token: int) -> Tensor:
+def _mass_before(z: Tensor, weight: Tensor, token: int) -> float:
     """The mass of one row that ranks before `token`: ties count on its left, not on its right."""
-    ahead = torch.empty_like(z)
-    torch.ge(z[:token], z[token], out=ahead[:token])
-    torch.gt(z[token:], z[token], out=ahead[token:])
-    return ahead.mul_(weight).sum()
+    ahead, value = torch.empty_like(z), z[token]
+    torch.ge(z[:token], value, out=ahead[:token])
+    torch.gt(z[token:], value, out=ahead[token:])
+    return float(ahead.mul_(weight).sum())
 
 
-def _cut_top_p(values: Tensor, plan: Plan, rows: Tensor, mass: Tensor | None = None) -> Tensor:
+def _cut_top_p(values: Tensor, rows: list[_Row], mass: Tensor | None = None) -> Tensor:
     """Apply top-p to ranked float64 values whose first is 0. `mass` defaults to their own."""
+    if all(row.p >= 1 for row in rows):
+        return values
     weight = values.exp()
     through = weight.cumsum(1)
-    p = plan.top_p[rows, None].double()
-    rest = p * _SLACK * (through[:, -1:] if mass is None else mass) - (through - weight)
+    share = _column([row.p * _SLACK if row.p < 1 else math.inf for row in rows], values)
+    rest = share * (through[:, -1:] if mass is None else mass) - (through - weight)
     rest[:, 0] = math.inf
-    clipped = plan.clipped[rows, None] & (rest < weight)
-    cut = torch.where(clipped, rest.log(), values).masked_fill_(rest <= 0, -math.inf)
-    return torch.where(p < 1, cut, values)
+    if any(row.clipped for row in rows):
+        clipped = _column([row.clipped for row in rows], values).bool() & (rest < weight)
+        values = torch.where(clipped, rest.log(), values)
+    return values.masked_fill_(rest <= 0, -math.inf)
 
 
-Candidates = tuple[Tensor, Tensor, Tensor]
-"""Row numbers, and the values and ids of those rows' kept tokens; other values are -inf."""
+Candidates = tuple[list[_Row], Tensor, Tensor]
+"""Rows, and the values and ids of their kept tokens; other values are -inf."""
 
 
-def _top_k_candidates(z: Tensor, plan: Plan, rows: Tensor) -> Iterator[Candidates]:
-    few = plan.top_k[rows] <= _FEW
-    for group in (rows[few], rows[~few]):
-        if len(group):
-            k = plan.top_k[group, None]
-            values, ids = ranked(take(z, group), int(k.max()))
+def _top_k_candidates(z: Tensor, rows: list[_Row]) -> Iterator[Candidates]:
+    for few in (True, False):
+        if group := [row for row in rows if (row.k <= _FEW) == few]:
+            most = max(row.k for row in group)
+            values, ids = ranked(take(z, _numbers(group)), most)
             values = values.double() - values[:, :1]
-            values.masked_fill_(torch.arange(values.shape[1], device=z.device) >= k, -math.inf)
-            yield group, _cut_top_p(values, plan, group), ids
+            if any(row.k < most for row in group):
+                ranks = torch.arange(values.shape[1], device=z.device)
+                values.masked_fill_(ranks >= _column([row.k for row in group], z), -math.inf)
+            yield group, _cut_top_p(values, group), ids
 
 
-def _top_p_candidates(z: Tensor, plan: Plan, rows: Tensor) -> Iterator[Candidates]:
-    mass = weights(take(z, rows)).sum(1, keepdim=True, dtype=torch.float64)
+def _top_p_candidates(z: Tensor, rows: list[_Row]) -> Iterator[Candidates]:
+    if not rows:
+        return
+    mass = weights(take(z, _numbers(rows))).sum(1, keepdim=True, dtype=torch.float64)
     count = 64
-    while len(rows):
-        values, ids = ranked(take(z, rows), count)
-        values = _cut_top_p(values.double() - values[:, :1], plan, rows, mass)
-        done = (values[:, -1] == -math.inf) | (count >= z.shape[1])
-        if done.any():
-            yield rows[done], values[done], ids[done]
-        rows, mass, count = rows[~done], mass[~done], count * 16
+    while rows:
+        values, ids = ranked(take(z, _numbers(rows)), count)
+        values = _cut_top_p(values.double() - values[:, :1], rows, mass)
+        ends = [last == -math.inf or count >= z.shape[1] for last in values[:, -1].tolist()]
+        if done := [i for i, end in enumerate(ends) if end]:
+            yield [rows[i] for i in done], take(values, done), take(ids, done)
+        left = [i for i, end in enumerate(ends) if not end]
+        rows, mass, count = [rows[i] for i in left], take(mass, left), count * 16
 
 
 def _draw_candidates(
-    z: Tensor, candidates: Candidates, plan: Plan, filter_late: LateFilters, tokens: Tensor
+    z: Tensor, candidates: Candidates, filter_late: LateFilters, tokens: list[int]
 ) -> None:
     rows, values, ids = candidates
     ids, order = ids.sort()
     values = values.gather(1, order)
-    drawn, accepted = ids.gather(1, _draw(values, plan, rows, filter_late))[:, 0], tokens[rows]
-    tokens[rows] = drawn = torch.where(accepted < 0, drawn, accepted)
-    final = row_numbers(plan.needs_final[rows])
-    if len(final):
-        rows, drawn = rows[final], drawn[final]
-        uncut = z[rows, drawn] - z[rows].amax(1)
-        z[rows] = -math.inf
-        z[rows[:, None], ids[final]] = values[final].to(z.dtype)
+    drawn = ids.gather(1, _draw(values, rows, filter_late)).tolist()
+    for row, (token,) in zip(rows, drawn, strict=True):
+        if tokens[row.number] < 0:
+            tokens[row.number] = token
+    if final := [i for i, row in enumerate(rows) if row.needs_final]:
+        places = [(rows[i].number, tokens[rows[i].number]) for i in final]
+        numbers, chosen = torch.tensor(places, device=z.device).unbind(1)
+        uncut = z[numbers, chosen] - take(z, numbers).amax(1)
+        z[numbers] = -math.inf
+        z[numbers[:, None], take(ids, final)] = take(values, final).to(z.dtype)
         # A token accepted by rejection stays in, whatever the rounding at the cut.
-        z[rows, drawn] = torch.where(z[rows, drawn] > -math.inf, z[rows, drawn], uncut)
+        z[numbers, chosen] = torch.where(z[numbers, chosen] > -math.inf, z[numbers, chosen], uncut)
 
 
-def make_certain(z: Tensor, rows: Tensor, tokens: Tensor) -> None:
+def make_certain(z: Tensor, rows: Tensor | list[int], tokens: Tensor | list[int]) -> None:
     """Put all the mass of these rows on one token each."""
     z[rows] = -math.inf
     z[rows, tokens] = 0
@@ -168,31 +219,34 @@ def choose(z: Tensor, plan: Plan, filter_late: LateFilters = lambda z, rows: Non
 
     Rows that need their final distribution are left in `z` as its logits; others may be changed.
     """
-    top = z.amax(1)
-    tokens = torch.full((len(z),), -1, dtype=torch.int64, device=z.device)
-    healthy = top > -math.inf
-    certain = healthy & ((plan.top_k == 1) | (top == math.inf))
-    if len(rows := row_numbers(certain)):
-        tokens[rows] = take(z, rows).argmax(1)
-        rows = rows[plan.needs_final[rows]]
-        make_certain(z, rows, tokens[rows])
-    open_rows, has_k, has_p = healthy & ~certain, plan.top_k > 0, plan.top_p < 1
-    nucleus = open_rows & ~has_k & has_p
-    if len(rows := row_numbers(nucleus & ~plan.late & (plan.top_p >= REJECT_FROM))):
-        tokens[rows] = _attempt_top_p(take(z, rows), plan, rows)
-    candidates: list[Candidates] = []
-    if len(rows := row_numbers(nucleus & ((tokens < 0) | plan.needs_final))):
-        candidates += _top_p_candidates(z, plan, rows)
-    if len(rows := row_numbers(open_rows & has_k)):
-        candidates += _top_k_candidates(z, plan, rows)
-    for group in candidates:
-        _draw_candidates(z, group, plan, filter_late, tokens)
-    if len(rows := row_numbers(open_rows & ~has_k & ~has_p)):
-        part = take(z, rows)
-        tokens[rows] = _draw(part, plan, rows, filter_late)[:, 0]
-        if part is not z:
-            z[rows] = part
-    return tokens
+    columns = plan.top_k, plan.top_p, plan.clipped, plan.late, plan.needs_final
+    rows = map(_Row, itertools.count(), plan.seeds, plan.positions, *(c.tolist() for c in columns))
+    certain: list[_Row] = []
+    with_k: list[_Row] = []
+    nucleus: list[_Row] = []
+    plain: list[_Row] = []
+    for row, top in zip(rows, z.amax(1).tolist(), strict=True):
+        if top > -math.inf:
+            unsure = with_k if row.k > 0 else nucleus if row.p < 1 else plain
+            (certain if row.k == 1 or top == math.inf else unsure).append(row)
+
+    tokens = [-1] * z.shape[0]
+    if numbers := _numbers(certain):
+        for number, token in zip(numbers, take(z, numbers).argmax(1).tolist(), strict=True):
+            tokens[number] = token
+        if final := [row.number for row in certain if row.needs_final]:
+            make_certain(z, final, [tokens[number] for number in final])
+    if tried := [row for row in nucleus if not row.late and row.p >= REJECT_FROM]:
+        _attempt_top_p(take(z, _numbers(tried)), tried, tokens)
+    nucleus = [row for row in nucleus if tokens[row.number] < 0 or row.needs_final]
+    for group in (*_top_p_candidates(z, nucleus), *_top_k_candidates(z, with_k)):
+        _draw_candidates(z, group, filter_late, tokens)
+    if numbers := _numbers(plain):
+        part = take(z, numbers)
+        for number, (token,) in zip(numbers, _draw(part, plain, filter_late).tolist(), strict=True):
+            tokens[number] = token
+        put_(z, numbers, part)
+    return torch.tensor(tokens, dtype=torch.int64, device=z.device)
 
 
 def score(z: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """The repetition, presence and frequency penalties."""
 
+import math
 from array import array
 from collections.abc import Sequence
 
@@ -83,13 +84,20 @@ class PenaltyLayer(BaseSamplingLayer):
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
         state = self.state
-        rows, ids = state.entries[slots].nonzero(as_tuple=True)
-        slots = slots[rows]
-        counts = (state.entries[slots, ids] & _MOST_COUNTED).long()
-        self._recount_full(counts, counts == _MOST_COUNTED, slots, ids)
-        z = repeat_penalty(logits[rows, ids], state.repetition[slots])
-        fined = z - state.presence[slots] - state.frequency[slots] * counts
-        logits[rows, ids] = torch.where((counts > 0) & z.isfinite(), fined, z)
+        entries = state.entries.index_select(0, slots)
+        places = entries.flatten().nonzero()[:, 0]
+        rows = places // entries.shape[1]
+        ids = places.sub(rows, alpha=entries.shape[1])
+        counts = (entries.take(places) & _MOST_COUNTED).int()
+        if len(counts) and counts.max() == _MOST_COUNTED:
+            self._recount_full(counts, counts == _MOST_COUNTED, slots[rows], ids)
+        repetition, presence, frequency = (
+            field.index_select(0, slots).index_select(0, rows)
+            for field in (state.repetition, state.presence, state.frequency)
+        )
+        z = repeat_penalty(logits[rows, ids], repetition)
+        fined = z - presence - frequency * counts
+        logits[rows, ids] = torch.where((counts > 0) & (z.abs() < math.inf), fined, z)
 
     def reset(self, slots: Tensor) -> None:
         self.state.entries[slots] = 0

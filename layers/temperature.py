@@ -13,11 +13,12 @@ from decoding.params import SamplingParams
 def divide_(logits: Tensor, temperature: Tensor) -> None:
     """Divide rows by temperatures `[n, 1]`, shifting those whose quotients would lose precision."""
     top = logits.amax(1, keepdim=True)
-    shifted = top.isfinite() & (temperature != 1) & (top.abs() > SHIFT_FROM * temperature)
-    if shifted.any():
+    if not (top.abs() < SHIFT_FROM * temperature).all():
+        shifted = top.isfinite() & (temperature != 1) & (top.abs() > SHIFT_FROM * temperature)
         logits -= torch.where(shifted, top, 0)
-    # Beside a +inf, which wins, no other logit may become one.
-    logits /= torch.where(top == math.inf, 1, temperature)
+        # Beside a +inf, which wins, no other logit may become one.
+        temperature = torch.where(top == math.inf, 1, temperature)
+    logits /= temperature
 
 
 class TemperatureLayer(BaseSamplingLayer):

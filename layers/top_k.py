@@ -22,4 +22,4 @@ class TopKSamplingLayer(DrawingLayer):
         return {"k": params.top_k} if 0 < params.top_k < self.capacity.vocab_size else None
 
     def _configure(self, plan: Plan, slots: Tensor) -> None:
-        plan.top_k = self.state.k[slots]
+        plan.top_k = self.state.k.index_select(0, slots)

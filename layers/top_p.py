@@ -1,11 +1,13 @@
 """Top-p sampling, and the decay of p."""
 
+import functools
 import math
 
 import torch
 from torch import Tensor
 
-from decoding.kernels.protocol import TINY, Plan, Route, TokenChange
+from decoding.kernels.protocol import TINY, Plan, Route
+from decoding.kernels.storage import Reader
 from decoding.layers.base import Values
 from decoding.layers.drawing import DrawingLayer
 from decoding.params import SamplingParams
@@ -20,7 +22,7 @@ class TopPSamplingLayer(DrawingLayer):
         "log2_decay": torch.float32,
         "least": torch.float32,
         "reset_id": torch.int32,
-        "decays_from": torch.int32,  # see top_p.cuh
+        "decays_from": torch.int32,  # kept by the kernels only: see top_p.cuh
     }
     _source = "top_p.cuh"
     _route = Route.OTHER_ROWS
@@ -39,19 +41,23 @@ class TopPSamplingLayer(DrawingLayer):
             "reset_id": reset_id if decays and reset_id is not None else -1,
         }
 
-    def _configure(self, plan: Plan, slots: Tensor) -> None:
-        state = self.state
-        steps = self._slots.storage.generated(slots) - state.decays_from[slots]
-        p = (state.p[slots] * (steps * state.log2_decay[slots]).exp2()).maximum(state.least[slots])
-        plan.top_p, plan.clipped = torch.where(p > 0, p, 1), state.clipped[slots] > 0
+    @functools.cached_property
+    def _read(self) -> Reader:
+        return Reader(self._slots.storage, self._slots.layout.sections[self._name])
 
-    def observe(self, change: TokenChange) -> None:
-        state, storage = self.state, self._slots.storage
-        reset_ids = state.reset_id[change.slots, None]
-        if change.prompt or not (reset_ids >= 0).any():
-            return
-        for slot in change.slots[((change.tokens == reset_ids) & (reset_ids >= 0)).any(1)]:
-            core = storage.core
-            output = storage.tokens[slot, core.prompt_length[slot] : core.length[slot]]
-            resets = (output == state.reset_id[slot]).nonzero()
-            state.decays_from[slot] = resets[-1, 0] + 1 if len(resets) else 0
+    def _configure(self, plan: Plan, slots: Tensor) -> None:
+        states, ps = self._read(slots), []
+        for slot, state, steps in zip(slots.tolist(), states, plan.positions, strict=True):
+            if state.log2_decay and state.reset_id >= 0:
+                steps = self._steps_since(slot, state.reset_id)
+            ps.append(max(state.p * 2 ** (steps * state.log2_decay), state.least) or 1)
+        plan.top_p = torch.tensor(ps, dtype=torch.float32, device=self.device)
+        if any(clipped := [state.clipped > 0 for state in states]):
+            plan.clipped = torch.tensor(clipped, device=self.device)
+
+    def _steps_since(self, slot: int, token: int) -> int:
+        """How many tokens of the slot's output follow the last `token`; all, if there is none."""
+        storage = self._slots.storage
+        output = storage.tokens[slot, storage.core.prompt_length[slot] : storage.core.length[slot]]
+        places = (output == token).nonzero()
+        return len(output) - (int(places[-1]) + 1 if len(places) else 0)
