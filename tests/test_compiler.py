@@ -54,7 +54,7 @@ def assert_compiles(program, kernel, capability):
 
 
 # Each compile takes seconds, so dtypes, sizes and architectures are paired and not crossed.
-@pytest.mark.parametrize("kernel", ["step", "rewrite", "admit"])
+@pytest.mark.parametrize("kernel", ["step", "rewrite", "change_slots"])
 @pytest.mark.parametrize(
     ("capability", "dtype", "vocab"),
     [((8, 0), FP16, 32000), ((9, 0), BF16, 151669), ((10, 0), FP32, 9)],
@@ -66,7 +66,7 @@ def test_the_core_kernels_compile_to_machine_code(kernel, capability, dtype, voc
 
 def test_the_largest_vocabulary_compiles():
     """`Shared` asserts there that it fits the memory that a launch asks for."""
-    assert_compiles(core_programs(LARGEST_VOCABULARY, BF16)["admit"], "admit", (8, 6))
+    assert_compiles(core_programs(LARGEST_VOCABULARY, BF16)["change_slots"], "change_slots", (8, 6))
 
 
 def test_the_step_on_probabilities_compiles_for_sm_120():

@@ -11,7 +11,7 @@ import torch
 
 from decoding import FinishReason, SamplingParams, ops
 from decoding._local_ranks import LocalShard, run_ranks
-from decoding.kernels import program, runtime
+from decoding.kernels import cuda_operators, program, runtime
 from decoding.layers import MinPLayer, TopPSamplingLayer
 from tests import emulator
 from tests.gpu_checks import parser_for
@@ -174,7 +174,8 @@ def recording(runtime_class):
         launch = make(self, source, kernel, arguments)
         return lambda *values: (launched.append(kernel), launch(*values))
 
-    with mock.patch.object(runtime_class, "launcher", launcher):
+    loaded_earlier = mock.patch.dict(cuda_operators._kernels, clear=True)
+    with mock.patch.object(runtime_class, "launcher", launcher), loaded_earlier:
         yield launched
 
 
