@@ -6,11 +6,11 @@ struct RankCounter {
   unsigned span_id;
   int count;
 
-  INLINE explicit RankCounter(Token token)
+  INLINE RankCounter(Token token, int count)
       : value(token.value),
         above(value == INF ? __int_as_float(kIntMax) : nextafterf(value, INF)),
         span_id(token.id & -kSpan),
-        count(0) {}
+        count(count) {}
 
   // Any thread.
   INLINE void add(const Span& span, int id) {
@@ -21,28 +21,33 @@ struct RankCounter {
 };
 
 // One whole warp: summarises its share of the row as `scan` does, and counts on the way.
-INLINE int scan_and_count(Share share, Batch batch, Token token, Summary* summaries) {
+INLINE int scan_and_count(Share share, Batch batch, Token token, int count, Summary* summaries) {
   const Row& row = shared().row;
-  RankCounter counter(token);
+  RankCounter counter(token, count);
   scan_share(row.logits, share, batch, 0, kMass, row.plan.scale, summaries, nullptr,
              [&](const Span& span, int id) { counter.add(span, id); });
   return counter.count;
 }
 
 // One whole warp: plans the row, and leaves its token in `Shared::drawn`: with the id -1 for
-// padding, and `kIntMax` if it lies beyond the vocabulary.
-INLINE void plan_score(const ScoreArgs& args, long long index, Cells cells) {
+// padding, and `kIntMax` if it lies beyond the vocabulary. Lane j returns whether token j of that
+// span ties with it and comes before it.
+INLINE bool plan_score(const ScoreArgs& args, long long index, Cells cells) {
   long long id = cells.integer(kTokenColumn);
   float temperature = cells.real(kTemperatureColumn);
-  if (lane() != 0) return;
+  bool known = id >= 0 && id < args.vocab;
+  int neighbour = known ? min((int(id) & -kSpan) + lane(), int(id)) : 0;
+  float z = load_value(row_logits(args, index), neighbour);
+  Token token = {__shfl_sync(kAllLanes, z, kSpan - 1), known ? int(id) : id < 0 ? -1 : kIntMax};
+  bool ties = neighbour < token.id && z == token.value;
+  if (lane() != 0) return ties;
   Row& row = shared().row;
-  Token token = {0, id < 0 ? -1 : kIntMax};
-  if (id >= 0 && id < args.vocab) token = {load_value(row_logits(args, index), id), int(id)};
   row.skipped = !is_within(temperature, kFloatMax);
   row.plan = plain_plan(0, 0);
   if (temperature > 0) row.plan.temperature = fmaxf(temperature, TINY);
   complete_plan(row, false);
   shared().drawn = token;
+  return ties;
 }
 
 KERNEL score(const ScoreArgs args) {
@@ -50,23 +55,22 @@ KERNEL score(const ScoreArgs args) {
   RowPart part(args.blocks);
   long long index = part.index;
   Share share(args.vocab, part.block, args.blocks);
-  Batch batch = open_row(args, index, share, [&](Cells cells) { plan_score(args, index, cells); });
+  bool ties = false;
+  auto plan = [&](Cells cells) { ties = plan_score(args, index, cells) && part.block == 0; };
+  Batch batch = open_row(args, index, share, plan);
   Token token = shared().drawn;
   bool known = token.id >= 0 && token.id < args.vocab;
   Workspace* workspace = static_cast<Workspace*>(args.workspace) + index;
   int* counts = reinterpret_cast<int*>(workspace->reference);  // one for each block
-  int before = scan_and_count(share, batch, token, workspace->sampled);
-  int neighbour = (token.id & -kSpan) + threadIdx.x;
-  if (known && part.block == 0 && threadIdx.x < token.id % kSpan)
-    before += load_value(row.logits, neighbour) == token.value;
-  before = block_sum(before);
+  int before = block_sum(scan_and_count(share, batch, token, ties, workspace->sampled));
   if (threadIdx.x == 0) counts[part.block] = before;
   if (!arrived_last(args, index)) return;
 
-  int rank = 0;
-  if (warp() == 0) {
+  if (args.blocks > 1 && warp() == 0) {
+    before = 0;
 #pragma unroll 1
-    for (int block = lane(); block < args.blocks; block += 32) rank += counts[block];
+    for (int block = lane(); block < args.blocks; block += 32) before += counts[block];
+    before = __reduce_add_sync(kAllLanes, before);
   }
   float best = open_view(row.logits, 0, row.plan.scale, kMass, workspace->sampled).value;
   bool healthy = best > -INF && !row.skipped;
@@ -77,10 +81,9 @@ KERNEL score(const ScoreArgs args) {
   } else {
     top.clear_from(0);
   }
-  if (warp() == 0) rank = 1 + __reduce_add_sync(kAllLanes, rank);
   if (threadIdx.x == 0) {
-    if (!(known && healthy)) rank = 0, log_prob = token.id < 0 ? 0 : __int_as_float(kIntMax);
+    if (!(known && healthy)) log_prob = token.id < 0 ? 0 : __int_as_float(kIntMax);
     static_cast<float*>(args.log_probs)[index] = log_prob;
-    static_cast<long long*>(args.ranks)[index] = rank;
+    static_cast<long long*>(args.ranks)[index] = known && healthy ? before + 1 : 0;
   }
 }
