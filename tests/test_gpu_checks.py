@@ -26,14 +26,17 @@ def test_the_sanitized_program_launches_every_kernel(backend, capsys):
     assert f"of {len(drive.all_kernels())} kernels" in capsys.readouterr().out
 
 
-def test_a_tool_that_fails_or_hangs_is_reported():
-    scripts = {"ends": "", "fails": "raise SystemExit(1)", "hangs": "import time; time.sleep(60)"}
-    commands = {name: [sys.executable, "-S", "-c", script] for name, script in scripts.items()}
-    assert [outcome[0] for outcome in sanitize.run_all(commands, 3).values()] == [
-        True,
-        False,
-        False,
-    ]
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a shell")
+def test_a_tool_that_fails_or_hangs_is_reported(tmp_path, monkeypatch, capsys):
+    tool = tmp_path / "compute-sanitizer"
+    tool.write_text("#!/bin/sh\necho $2; case $2 in race*) exit 1;; init*) sleep 60;; esac\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    assert sanitize.main(["--cached", "--tools", "memcheck"])
+    assert not sanitize.main(["--cached", "--timeout", "2", "--logs", str(tmp_path / "new")])
+    printed = capsys.readouterr().out
+    assert all(x in printed for x in ("synccheck: ok", "racecheck: FAILED", "initcheck: FAILED"))
+    assert (tmp_path / "new" / "racecheck.txt").read_text() == "racecheck\n"
 
 
 def test_the_check_of_exactness_passes(made_up_logits):

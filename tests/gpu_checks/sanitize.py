@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from tests.gpu_checks.drive import SCENARIOS
@@ -36,25 +36,26 @@ def run(command, seconds):
 
 
 def run_all(commands, seconds):
+    """Yields each command's name and outcome as soon as it ends."""
     with ThreadPoolExecutor(len(commands)) as pool:
-        outcomes = pool.map(lambda command: run(command, seconds), commands.values())
-        return dict(zip(commands, outcomes, strict=True))
+        names = {pool.submit(run, command, seconds): name for name, command in commands.items()}
+        for running in as_completed(names):
+            yield names[running], running.result()
 
 
 def report(name, passed, output, seconds):
-    lines = output.strip().splitlines()
-    print(f"{name}: {'ok' if passed else 'FAILED'} in {seconds:.0f} s; {'; '.join(lines[-2:])}")
-    if not passed:
-        print("\n".join(line[:160] for line in lines[:40]), flush=True)
+    lines = [line[:160] for line in output.strip().splitlines()]
+    verdict = f"{name}: {'ok' if passed else 'FAILED'} in {seconds:.0f} s; {'; '.join(lines[-2:])}"
+    print(verdict, *([] if passed else lines[:15]), sep="\n", flush=True)
 
 
-def main():
+def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each process")
     parser.add_argument("--cached", action="store_true", help="the kernels are compiled already")
     parser.add_argument("--logs", type=Path, help="a folder for each tool's whole output")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin", "compute-sanitizer")
     sanitizer = shutil.which("compute-sanitizer") or shutil.which(toolkit)
     if not sanitizer:
@@ -62,22 +63,24 @@ def main():
 
     if not args.cached:  # compile everything at once, and not once for each tool
         plain = {s.__name__: [*DRIVE, "--only", s.__name__] for s in SCENARIOS}
-        for name, outcome in run_all(plain, args.timeout).items():
+        for name, outcome in run_all(plain, args.timeout):
             if not outcome[0]:
                 report(name, *outcome)
-                sys.exit(1)
+                return False
     # The bindings ask the driver for functions that it may lack, which counts as an API error.
     common = ["--error-exitcode", "1", "--report-api-errors", "no", "--show-backtrace", "device"]
     commands = {
         tool: [sanitizer, "--tool", tool, *common, *TOOLS[tool], *DRIVE] for tool in args.tools
     }
-    outcomes = run_all(commands, args.timeout)
-    for tool, outcome in outcomes.items():
+    passed = True
+    for tool, outcome in run_all(commands, args.timeout):
         report(tool, *outcome)
+        passed &= outcome[0]
         if args.logs:
+            args.logs.mkdir(parents=True, exist_ok=True)
             (args.logs / f"{tool}.txt").write_text(outcome[1])
-    sys.exit(not all(outcome[0] for outcome in outcomes.values()))
+    return passed
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(not main())
