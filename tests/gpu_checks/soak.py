@@ -58,7 +58,7 @@ class Engine:
         self.decoder, self.model = backend.decoder(rows, len(model)), model
         self.solos, self.burst, self.random = solos, burst, random.Random(seed)
         self.slots = backend.tensor([-1] * rows)
-        self.result = self.decoder.forward(model[self.slots], self.slots)
+        self.result = self.decoder.forward(model[:rows], self.slots)
         self.running, self.turn, self.served = {}, 0, 0
         self.replay, self.stream = self.steps, None
         if backend.kind == "gpu":
