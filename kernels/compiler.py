@@ -68,15 +68,9 @@ def with_intrinsics(source: str) -> str:
     return source.replace(INTRINSICS, read("intrinsics.cuh"), 1)
 
 
-SPLIT = 0
-
-
 def options_for(capability: tuple[int, int]) -> list[str]:
-    return [f"--gpu-architecture=sm_{capability[0]}{capability[1]}", "--std=c++17"] + [
-        [],
-        ["--split-compile=0"],
-        ["--split-compile=0", "-Xptxas=--split-compile=0", "--minimal"],
-    ][SPLIT]
+    architecture = f"--gpu-architecture=sm_{capability[0]}{capability[1]}"
+    return [architecture, "--std=c++17", "--split-compile=4"]
 
 
 def compile_cached(source: str, capability: tuple[int, int]) -> bytes:

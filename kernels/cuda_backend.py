@@ -46,7 +46,6 @@ ROW_ARGS = Struct(
 _STEP_ARGS = Struct(
     "StepArgs",
     ROW_ARGS,
-    resident="i",  # blocks that the GPU runs at once
     route="i",
     keep_foreign="i",
     max_logprobs="i",
@@ -66,14 +65,11 @@ _ADMIN_KERNELS = {
 }
 PreparedDraw = Callable[[Tensor, Tensor, DecodeResult], None]
 _NO_BITMASK = 0, 0, 0
-FORCE_BLOCKS = 0
 
 
 @functools.lru_cache(maxsize=4096)
 def blocks_per_row(rows: int, vocab: int, itemsize: int, multiprocessors: int) -> int:
     """How many blocks share a row's scan: the number with which the last wave ends soonest."""
-    if FORCE_BLOCKS:
-        return FORCE_BLOCKS
     rounds = -(-vocab // (TILE * program.THREADS // 32))  # a tile for each warp of a block
     resident = multiprocessors * program.RESIDENT_BLOCKS
 
@@ -105,7 +101,6 @@ class CudaBackend:
             self._slot_buffer = torch.zeros(rows, dtype=torch.int32, device=device)
         self.workspace_size = size + self._counters.nbytes + self._slot_buffer.nbytes
         self._vocab = capacity.vocab_size
-        self._resident = runtime.multiprocessors * program.RESIDENT_BLOCKS
         self._slot_args = (
             *(tensor.data_ptr() for tensor in (storage.states, storage.tables, storage.tokens)),
             *(capacity.max_batch_size, capacity.max_seq_len, capacity.vocab_size),
@@ -277,7 +272,7 @@ class CudaBackend:
     ) -> PreparedDraw:
         """`draw`, for any logits and slots that are laid out like these."""
         blocks, fields = self.row_args(draw.layers, logits, slots, bitmask, reference)
-        values = [*fields, self._resident, draw.route, draw.keep_foreign]
+        values = [*fields, draw.route, draw.keep_foreign]
         values.append(self.storage.capacity.max_logprobs)
         launch = self._step(logits.dtype, draw.from_probs)
         slots_at, logits_at = ROW_ARGS.fields.index("slots"), ROW_ARGS.fields.index("logits")

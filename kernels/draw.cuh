@@ -124,6 +124,14 @@ INLINE float weight_before_quickly(int begin, int end, Token token, const Weighe
 NOINLINE bool weigh_less_before(Token token, float limit, float mass) {
   Shared& sh = shared();
   Weigher weigher = view_weigher();
+  // In a tile that has a token before this one, all the others weigh no more than it does.
+  float weight = weigher(token.value), least = 0;
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    Summary tile = sh.tiles[own_tile(i)];
+    if (tile.top > token.value) least += fmaxf(weigher(tile.top), tile.mass - kTile * weight);
+  }
+  if (block_sum(least) >= limit) return false;
   constexpr int kRound = 128;
   int tiles = list_tiles(token.value);
   float before = 0, read = 0;

@@ -81,13 +81,6 @@ INLINE void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-// The same for bytes that another multiprocessor will read.
-INLINE void prefetch_for_others(const void* address, unsigned bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
-}
-
 // Counts one arrival out of `expected`, and resets the counter on the last. Whatever a block wrote
 // before it arrived is visible to the block that arrives last.
 INLINE bool arrive_last(unsigned* counter, unsigned expected) {

@@ -4,21 +4,8 @@
 struct Place {
   int index, block;
 
-  INLINE explicit Place(int blocks, unsigned number = blockIdx.x)
-      : index(number / blocks), block(number % blocks) {}
+  INLINE explicit Place(int blocks) : index(blockIdx.x / blocks), block(blockIdx.x % blocks) {}
 };
-
-// The whole block, before it selects: asks for the first batches of the block that will run in its
-// place. Blocks that start together also select together, and would leave the memory idle.
-INLINE void prefetch_successor(const RowArgs& args, int resident) {
-  if (blockIdx.x + resident >= gridDim.x) return;
-  Place next(args.blocks, blockIdx.x + resident);
-  Share share(args.vocab, next.block, args.blocks);
-  int id = (share.id & -kBatchIds) - lane() * share.stride;
-  const Logit* logits = static_cast<const Logit*>(args.logits) + next.index * args.row_stride;
-  if (lane() < SUCC && id >= 0 && id + kBatchIds <= args.vocab && is_aligned(logits))
-    prefetch_for_others(logits + id, kBatchIds * sizeof(Logit));
-}
 
 // Thread 0: gives the row its inputs.
 INLINE void point_at_inputs(const RowArgs& args, long long index) {

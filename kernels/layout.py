@@ -106,7 +106,10 @@ class Section:
             if name not in self.tables:
                 raise ValueError(f"{self.name} has no field or table {name!r}")
             dtype, offset, length = self.tables[name]
-            items = array(_CODES[dtype], values[name])
+            try:
+                items = array(_CODES[dtype], values[name])
+            except (OverflowError, TypeError) as error:
+                raise ValueError(f"{self.name}.{name} must hold {dtype} values: {error}") from None
             if len(items) > length:
                 raise ValueError(f"{self.name}.{name} holds {length} values, not {len(items)}")
             items.frombytes(bytes(-len(items) * dtype.itemsize % 4))

@@ -17,7 +17,6 @@ from decoding.result import FinishReason
 TILE = 256
 THREADS = 512
 RESIDENT_BLOCKS = 2  # per multiprocessor, which leaves a thread 64 registers
-SUCC = 2
 DTYPES = {torch.float32: "kFloat32", torch.float16: "kFloat16", torch.bfloat16: "kBFloat16"}
 
 INTRINSICS = "#include <intrinsics.cuh>\n"  # whoever compiles a program puts that file here
@@ -94,7 +93,6 @@ def assemble(
     tiles = -(-table_width // (TILE * THREADS)) * THREADS
     shared_bytes = 16384 + 2688 + 10 * tiles  # `Shared` asserts that it fits
     header = f"""
-#define SUCC {SUCC}
 enum : int {{ {", ".join(DTYPES.values())} }};
 constexpr int kDtype = {DTYPES[dtype]};
 constexpr bool kFromProbs = {str(from_probs).lower()};

@@ -96,24 +96,20 @@ INLINE unsigned summarize_batch(const Spans& batch, int id, Detail detail, float
   return at_top;
 }
 
-// One whole warp: records again, with all their edits, those tiles of a batch in whose group a lane
-// has its bit in `stale`.
-NOINLINE void summarize_edited(const Logit* logits, unsigned edits, int batch_id, unsigned stale,
-                               Detail detail, float scale, Summary* summaries) {
-  int vocab = shared().row.vocab;
-#pragma unroll 1
-  for (int id = batch_id + lane() * kSpan; stale; stale >>= kGroup, id += kTile) {
-    if (!(stale & ((1 << kGroup) - 1)) || (id & -kTile) >= vocab) continue;
-    Span span = edited_span(logits, edits, id);
-    Summary summary = {warp_max(span_max(span)), 0};
-    if (detail == kMass) {
-      summary.mass = warp_sum(span_sum(weigh(span, Weigher(summary.top, scale))));
-    } else if (detail == kBestId) {
-      int first = __reduce_min_sync(kAllLanes, id + first_place(span, summary.top));
-      summary.mass = __int_as_float(first);
-    }
-    if (lane() == 0) global(summaries)[unsigned(id) / kTile] = summary;
+// One whole warp: records a tile with all its edits.
+NOINLINE void summarize_edited(const Logit* logits, unsigned edits, int tile, Detail detail,
+                               float scale, Summary* summaries) {
+  if (tile >= shared().row.tiles) return;
+  int id = tile * kTile + lane() * kSpan;
+  Span span = edited_span(logits, edits, id);
+  Summary summary = {warp_max(span_max(span)), 0};
+  if (detail == kMass) {
+    summary.mass = warp_sum(span_sum(weigh(span, Weigher(summary.top, scale))));
+  } else if (detail == kBestId) {
+    int first = __reduce_min_sync(kAllLanes, id + first_place(span, summary.top));
+    summary.mass = __int_as_float(first);
   }
+  if (lane() == 0) global(summaries)[tile] = summary;
 }
 
 struct NoVisit {
@@ -126,14 +122,15 @@ struct NoVisit {
 // Masks and dense edits apply at once. Other edits take the long way, but only in tiles whose
 // summary they may change: an edit that only lowers logits cannot change a maximum that lies in
 // another span.
-// Those of the warp's last batch are left to the caller.
+//
+// Where such tiles are few, or crowd in the warp's last batch as likely tokens do, one warp would
+// hold up its block. It adds them to `Shared::listed` instead, for the caller to share out.
 template <class Visit = NoVisit>
-INLINE Stale scan_share(const Logit* logits, Share share, Batch batch, unsigned edits,
-                        Detail detail, float scale, Summary* summaries, Summary* raw,
-                        Visit visit = {}) {
+INLINE void scan_share(const Logit* logits, Share share, Batch batch, unsigned edits, Detail detail,
+                       float scale, Summary* summaries, Summary* raw, Visit visit = {}) {
   int vocab = shared().row.vocab, id = share.id;
   bool aligned = is_aligned(logits);
-  if (id < share.low) return {};
+  if (id < share.low) return;
   if (!aligned) {
     batch = load_ragged_batch(logits, vocab, batch_ids(id));
   } else if (vocab % kSpan) {
@@ -169,13 +166,22 @@ INLINE Stale scan_share(const Logit* logits, Share share, Batch batch, unsigned 
           stale |= summarize_batch(batch, id, detail, scale, summaries) & reach.lowered;
       }
       if (unsigned lanes = __ballot_sync(kAllLanes, stale)) {
-        if (lanes >> (lane() & -kGroup) & ((1 << kGroup) - 1)) prefetch_edits(edits, ids);
-        if (id - share.stride < share.low) return {id & -kBatchIds, lanes};
+        constexpr unsigned kFirstGroup = (1u << kGroup) - 1;
+        bool later = detail != kMass || id - share.stride < share.low;
+        if (lanes >> (lane() & -kGroup) & kFirstGroup) {
+          prefetch_edits(edits, ids);
+#pragma unroll
+          for (int u = 0; u < kAhead; ++u) prefetch(logits + min(ids[u], vocab - 1));
+          if (later && lane() % kGroup == 0)
+            shared().listed[atomicAdd(&shared().tiles_listed, 1)] = id / kTile;
+        }
         __syncwarp();  // orders this batch's summaries before their replacements
-        summarize_edited(logits, edits, id & -kBatchIds, lanes, detail, scale, summaries);
+#pragma unroll 1
+        for (int tile = (id & -kBatchIds) / kTile; lanes && !later; lanes >>= kGroup, ++tile)
+          if (lanes & kFirstGroup) summarize_edited(logits, edits, tile, detail, scale, summaries);
       }
     }
-    if ((id -= share.stride) < share.low) return {};
+    if ((id -= share.stride) < share.low) return;
     batch =
         aligned ? load_batch(logits, kIntMax, id) : load_ragged_batch(logits, vocab, batch_ids(id));
   }
@@ -191,7 +197,10 @@ NOINLINE void scan_reference(Share share, Summary* summaries) {
   const Row& row = shared().row;
 #pragma unroll 1
   for (int id = share.id; id >= share.low; id -= share.stride)
-    summarize_edited(row.reference, 0, id & -kBatchIds, kAllLanes, kMass, kUnitScale, summaries);
+#pragma unroll 1
+    for (int u = 0; u < kAhead; ++u)
+      summarize_edited(row.reference, 0, (id & -kBatchIds) / kTile + u, kMass, kUnitScale,
+                       summaries);
 }
 
 // The whole block: scans its share of the planned row.
@@ -200,20 +209,16 @@ INLINE void scan(Share share, const Batch& batch, Workspace* workspace) {
   const Plan& plan = row.plan;
   bool raw = plan.scores_reference, apart = row.reference != row.logits;
   unsigned edits = row.active & kEditingLayers;
-  Stale stale = scan_share(row.logits, share, batch, edits, plan.detail, plan.scale,
-                           workspace->sampled, raw & !apart ? workspace->reference : nullptr);
+  Shared& sh = shared();
+  if (edits & ~kMaskLayers) publish(sh.tiles_listed, 0);
+  scan_share(row.logits, share, batch, edits, plan.detail, plan.scale, workspace->sampled,
+             raw & !apart ? workspace->reference : nullptr);
   if (raw & apart) scan_reference(share, workspace->reference);
   if (!(edits & ~kMaskLayers)) return;
-  // Likely tokens are often penalised, and they crowd in a few last batches: share those out.
-  if (lane() == 0) shared().stale[warp()] = stale;
   __syncthreads();
 #pragma unroll 1
-  for (int u = 0; u < kAhead; ++u) {
-    stale = shared().stale[(warp() + u * kWarps / kAhead) % kWarps];
-    if (unsigned lanes = stale.lanes & ((1u << kGroup) - 1) << u * kGroup)
-      summarize_edited(row.logits, edits, stale.batch_id, lanes, plan.detail, plan.scale,
-                       workspace->sampled);
-  }
+  for (int i = warp(); i < sh.tiles_listed; i += kWarps)
+    summarize_edited(row.logits, edits, sh.listed[i], plan.detail, plan.scale, workspace->sampled);
 }
 
 // The whole block: whether it is the last of its row's blocks to finish scanning. That block goes

@@ -51,12 +51,6 @@ struct Found {
   double before, term, target, total;
 };
 
-// Tiles of a batch that the scan has yet to edit: those in whose group of lanes a bit is set.
-struct Stale {
-  int batch_id;
-  unsigned lanes;
-};
-
 struct Shared {
   Row row;
   View view;
@@ -68,7 +62,6 @@ struct Shared {
   bool last_block;
   int gathered, spans_listed, tiles_listed;
   float bound;
-  Stale stale[kWarps];
   double partial[kWarps];
   Fixed warp_totals[kWarps];
   alignas(16) unsigned coarse[kCoarseBins];  // all 0 between uses

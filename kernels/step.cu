@@ -8,7 +8,6 @@ KERNEL step(const StepArgs args) {
   };
   const Workspace* workspace = scan_slot(args, place, args.probs, is_mine);
   if (!workspace) return;
-  if (row.plan.top_k != 1) prefetch_successor(args, args.resident);
 
   long long index = place.index;
   auto top = [&]() -> TopOutput {

@@ -262,5 +262,4 @@ inline unsigned join_pairs(unsigned a, unsigned b, bool halves, Join join) {
 }
 #define max_nan_pairs(a, b) join_pairs(a, b, kDtype == kFloat16, max_nan)
 #define min_nan_pairs(a, b) join_pairs(a, b, kDtype == kFloat16, min_nan)
-inline void prefetch_for_others(const void*, unsigned) {}
 inline void await_predecessor() {}
