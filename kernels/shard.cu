@@ -25,7 +25,9 @@ INLINE void begin_row(const ShardArgs& args, Place place, Progress& progress) {
   bool running = shared().row.running();
   if (running && args.first < args.end) {
     Share share(args.end, place.block, args.blocks, args.first);
-    scan(share, begin_scan(shared().row.logits, args.vocab, share), workspace);
+    const Logit* logits = shared().row.logits;
+    // Not `begin_scan`, whose prefetches do not keep within the shard.
+    scan(share, load_batch(logits, is_aligned(logits) ? args.vocab : 0, share.id), workspace);
   }
   if (!scanned_last(static_cast<unsigned*>(args.counters) + place.index, args.blocks)) return;
   if (running) post_opening(workspace, openings(args, place.index), progress);

@@ -88,9 +88,31 @@ struct Progress {
 };
 static_assert(sizeof(Progress) <= kProgressBytes);
 
-// Writes the view's best k tokens, and -inf in the places that are left.
+// Of the tiles that reach `bound`, empties all but the best k, which hold the best k tokens. A
+// shard far from the likely tokens is flat, and there the maxima of most tiles may tie.
+INLINE void keep_best_tiles(int k, float bound) {
+  Shared& sh = shared();
+  int tiles = list_tiles(bound);
+  if (tiles <= max(k + k / 2, kWarps) || tiles > kListSize) return;
+  if (int i = threadIdx.x; i < tiles)
+    sh.list.key[i] = order_key(sh.tiles[sh.listed[i]].top + 0.f) * (1ll << 32) - sh.listed[i];
+  __syncthreads();
+  rank_all_pairs(
+      tiles, [&](int item) { return sh.list.key[item]; },
+      [&](int item, int place) {
+        if (place >= k) sh.tiles[sh.listed[item]].top = -INF;
+      });
+}
+
+// Writes the view's best k tokens, and -inf in the places that are left. This ends the view.
 NOINLINE void post_best(int k, Token* tokens) {
-  int n = shared().view.top > -INF ? list_best(k) : 0;
+  int n = 0;
+  if (shared().view.top > -INF) {
+    float bound = bound_rank(k);
+    keep_best_tiles(k, bound);
+    n = list_leaders(0, {bound, kIntMax});
+    if (n < 0) n = list_leaders(0, find_rank(k));
+  }
   if (int i = threadIdx.x; i < k)
     global(tokens)[i] = i < n ? shared().list.token[i] : Token{-INF, kIntMax};
   __syncthreads();

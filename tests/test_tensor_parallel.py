@@ -15,7 +15,7 @@ from decoding.kernels.shards import MOST_LISTED
 from decoding.layers import BaseSamplingLayer
 from decoding.philox import Purpose, uniforms
 from tests.helpers_backends import Backend, alone, on
-from tests.helpers_rows import DTYPES, KINDS, LARGE, LARGE_PADDED, TENTHS, make_rows
+from tests.helpers_rows import DTYPES, KINDS, LARGE, LARGE_PADDED, MEDIUM, TENTHS, make_rows
 from tests.helpers_shards import (
     CASES,
     PADDED,
@@ -193,6 +193,18 @@ def test_a_rank_sends_at_most_a_twentieth_of_the_logits(backend):
     sent = compare_cases(backend, 8, cases, LARGE, LARGE_PADDED)
     assert len(sent) == 10
     assert sum(sent) <= 0.05 * len(cases) * LARGE_PADDED * 2
+
+
+@alone
+def test_the_best_tokens_of_shards_in_which_the_maxima_of_many_tiles_tie(backend):
+    logits = make_rows("flat", 2, MEDIUM, torch.bfloat16).clamp(max=0.6)
+    logits[:, [20000, 40000]] = 1
+    cases = [("", {"top_k": 40, "logprobs": 20}), ("", {"top_p": 5e-4, "presence_penalty": 0.1})]
+
+    def scenario(run):
+        run.step(logits, start_cases(run, cases))
+
+    compare(backend, 2, scenario, 2, MEDIUM)
 
 
 @on("cpu")
