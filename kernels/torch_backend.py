@@ -19,7 +19,15 @@ from decoding.kernels.protocol import (
     TokenRows,
 )
 from decoding.kernels.storage import Storage
-from decoding.kernels.torch_draw import choose, put_, row_numbers, score, take, weights
+from decoding.kernels.torch_draw import (
+    choose,
+    put_,
+    require_float64,
+    row_numbers,
+    score,
+    take,
+    weights,
+)
 from decoding.result import DecodeResult, FinishReason
 
 
@@ -47,6 +55,7 @@ class TorchBackend:
     workspace_size = 0
 
     def __init__(self, storage: Storage, layers: Sequence[Part]) -> None:
+        require_float64(storage.device)
         self.storage, self._core = storage, storage.core
         self._layers = sorted(layers, key=lambda layer: layer.stage)
         self._vocab = storage.capacity.vocab_size

@@ -5,6 +5,7 @@ temperature, and makes the same draws as the kernels. At small batches the numbe
 operations sets the time, so each row's scalars are handled in Python.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -38,6 +39,18 @@ class _Row(NamedTuple):
 
     def random(self, purpose: Purpose, attempt: int = 0) -> tuple[float, float]:
         return uniforms(self.seed, self.position, purpose, attempt)
+
+
+@functools.cache
+def require_float64(device: torch.device) -> None:
+    """Refuse a device, such as Apple's MPS, on which the sums behind a draw cannot be exact."""
+    try:
+        torch.ones(1, dtype=torch.float64, device=device).exp_()
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(
+            f"sampling needs float64, which fails on the device {device} ({error}); "
+            'sample with device="cpu", and pass logits.cpu()'
+        ) from error
 
 
 def take(z: Tensor, rows: Tensor | list[int]) -> Tensor:
@@ -219,6 +232,7 @@ def choose(z: Tensor, plan: Plan, filter_late: LateFilters = lambda z, rows: Non
 
     Rows that need their final distribution are left in `z` as its logits; others may be changed.
     """
+    require_float64(z.device)
     columns = plan.top_k, plan.top_p, plan.clipped, plan.late, plan.needs_final
     rows = map(_Row, itertools.count(), plan.seeds, plan.positions, *(c.tolist() for c in columns))
     certain: list[_Row] = []
@@ -251,10 +265,11 @@ def choose(z: Tensor, plan: Plan, filter_late: LateFilters = lambda z, rows: Non
 
 def score(z: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
     """The log-probs of `tokens` `[n]`, and the ids and log-probs of the best `top` tokens."""
-    if len(rows := row_numbers(z.amax(1) == math.inf)):
-        z = z.clone()
-        make_certain(z, rows, z[rows].argmax(1))
+    require_float64(z.device)
     best = z.amax(1, keepdim=True)
+    if rows := [row for row, (value,) in enumerate(best.tolist()) if value == math.inf]:
+        z, best[rows] = z.clone(), 0
+        make_certain(z, rows, z[rows].argmax(1))
     log_mass = (z - best).exp_().sum(1, keepdim=True, dtype=torch.float64).log()
     values, ids = ranked(z, top) if top else (z[:, :0], tokens[:, None][:, :0])
     log_probs = (torch.cat((z.gather(1, tokens[:, None]), values), 1) - best - log_mass).float()
