@@ -65,6 +65,11 @@ class TorchBackend:
     def _tensor(self, values: Sequence[float], dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.storage.device)
 
+    def _index(self, slots: list[int]) -> Tensor:
+        """`Storage.index`, from the host."""
+        spare = self.storage.spare
+        return self._tensor([slot if 0 <= slot < spare else spare for slot in slots])
+
     def _users(self, layers: int, slots: Tensor) -> Iterator[tuple[Part, list[int]]]:
         """Each layer with one of these bits that some of the slots use, and their row numbers."""
         uses = self._core.uses.index_select(0, slots).tolist()
@@ -142,7 +147,9 @@ class TorchBackend:
         self.storage.tokens.index_put_((slots, lengths), tokens)
         core.last_token.index_copy_(0, slots, tokens)
         core.length.index_copy_(0, slots, lengths.add_(1))
-        core.finish[slots] = self._finish_reasons(slots, lengths[:, None])[:, 0].int()
+        full = max(lengths.tolist()) >= self.storage.capacity.max_seq_len
+        if full or any(self._users(self._stages[Stage.FINISH], slots)):
+            core.finish[slots] = self._finish_reasons(slots, lengths[:, None])[:, 0].int()
 
     def append(self, slots: Tensor, tokens: TokenRows | Tensor, resumes: bool = False) -> None:
         if isinstance(tokens, TokenRows):  # here a negative id is invalid, and no padding
@@ -187,7 +194,7 @@ class TorchBackend:
             put_(z, rows, part)
 
     def edit(self, layers: int, logits: Tensor, slots: Tensor, bitmask: Tensor | None) -> None:
-        slots, logits = self.storage.index(slots), logits[:, : self._vocab]
+        slots, logits = self._index(slots.tolist()), logits[:, : self._vocab]
         states = self.storage.read_core(slots)
         if rows := [i for i, s in enumerate(states) if s.live > s.finish and s.uses & layers]:
             z, masks = take(logits, rows).float(), None if bitmask is None else take(bitmask, rows)
@@ -227,7 +234,7 @@ class TorchBackend:
         bitmask: Tensor | None = None,
         reference: Tensor | None = None,
     ) -> None:
-        given, slots = slots.tolist(), self.storage.index(slots)
+        slots = self._index(given := slots.tolist())
         states = self.storage.read_core(slots)
         foreign = [bool(s.live) and not self._serves(draw, s.uses) for s in states]
         shown = [i for i, other in enumerate(foreign) if not (other and draw.keep_foreign)]

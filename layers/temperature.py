@@ -13,7 +13,8 @@ from decoding.params import SamplingParams
 def divide_(logits: Tensor, temperature: Tensor) -> None:
     """Divide rows by temperatures `[n, 1]`, shifting those whose quotients would lose precision."""
     top = logits.amax(1, keepdim=True)
-    if not (top.abs() < SHIFT_FROM * temperature).all():
+    pairs = zip(top.tolist(), temperature.tolist(), strict=True)
+    if not all(abs(best) < SHIFT_FROM * divisor for (best,), (divisor,) in pairs):
         shifted = top.isfinite() & (temperature != 1) & (top.abs() > SHIFT_FROM * temperature)
         logits -= torch.where(shifted, top, 0)
         # Beside a +inf, which wins, no other logit may become one.
