@@ -40,7 +40,7 @@ _SUITES: dict[str, Suite] = {
     "generate": generate,
     "shards": shards,
 }
-_PACKAGES = ("decoding-layers", "torch", "cuda-python", "flashinfer-python", "transformers")
+_PACKAGES = ("decoding-layers", "torch", "cuda-bindings", "flashinfer-python", "transformers")
 
 
 def _parser() -> argparse.ArgumentParser:

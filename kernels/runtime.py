@@ -85,7 +85,8 @@ class Gpu:
         config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.blockDimX, config.sharedMemBytes = programs.THREADS, shared_bytes
-        if self.capability >= (9, 0):  # see `await_predecessor`
+        # See `await_predecessor`. Graphs can hold such launches from the driver of CUDA 12.3 on.
+        if self.capability >= (9, 0) and _checked(driver.cuDriverGetVersion()) >= 12030:
             overlap = driver.CUlaunchAttribute()
             kinds = driver.CUlaunchAttributeID
             overlap.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

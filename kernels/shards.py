@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-MOST_RANKS = 256
+MOST_RANKS = 64
 RADIX = 256
 MOST_LISTED = 128
 """Up to this k, an opening lists tokens. They take as much room as a histogram of counts."""

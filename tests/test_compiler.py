@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from decoding import DynamicDecodeLayer
+from decoding._local_ranks import LocalShard, run_ranks
 from decoding.kernels import compiler, operator_programs
 from decoding.layers import TopPSamplingLayer
 from tests.emulator import Emulator, emulated
@@ -82,11 +83,12 @@ def test_shared_memory_fits_every_gpu_at_the_largest_vocabulary():
 
     def load():
         DynamicDecodeLayer(**sizes, max_beam_width=256).warmup(BF16)
+        run_ranks(1, lambda ranks: LocalShard(**sizes, process_group=ranks).warmup(BF16))
 
     programs = core_programs(LARGEST_VOCABULARY, BF16) | programs_of(load)
     for kernel in ("sample", "score"):
         programs[kernel] = operator_programs.operator_program(kernel, LARGEST_VOCABULARY, BF16)
-    assert {"step", "verify", "select_beams"} <= set(programs)
+    assert {"step", "verify", "select_beams", "shard_step"} <= set(programs)
     needed = {kernel: program.shared_bytes for kernel, program in programs.items()}
     assert max(needed.values()) <= LEAST_SHARED_MEMORY, needed
 
@@ -145,6 +147,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(cache, obstacle):
 
 COLD_START = """
 import multiprocessing, sys
+from decoding._local_ranks import LocalShard, run_ranks
 from decoding.kernels import compiler
 
 def start(_):

@@ -1,4 +1,4 @@
-"""The examples explain.py and custom_layer.py, and the pages on layers and on transformers."""
+"""The examples explain.py and custom_layer.py, and the CUDA of the page on layers."""
 
 import importlib
 import os
@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.helpers_backends import on
+from tests.test_docs import code_blocks
 from tests.test_user_layer_errors import cuda_layer, nvrtc
 
 MODEL = os.environ.get("DECODING_TEST_MODEL", "distilbert/distilgpt2")
@@ -70,22 +71,7 @@ def test_the_watermark_shows_in_a_real_models_text(example, backend, capsys):
     assert abs(float(scores["plain"])) < 4 < float(scores["marked"])
 
 
-def code_blocks(page, language):
-    text = (Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8")
-    blocks = re.findall(f"```{language}\n(.*?)```", text, re.DOTALL)
-    assert blocks
-    return blocks
-
-
-@pytest.mark.parametrize(
-    "page", ["writing-a-layer.md", pytest.param("transformers.md", marks=pytest.mark.model)]
-)
-def test_the_python_of_a_page_runs(page):
-    code = "\n".join(code_blocks(page, "python"))
-    exec(code.replace('"distilbert/distilgpt2"', repr(MODEL)), {"__name__": "page"})
-
-
 def test_the_cuda_of_the_page_on_layers_compiles(tmp_path):
-    for block in code_blocks("writing-a-layer.md", "cuda"):
+    for block in code_blocks("docs/writing-a-layer.md", "cuda"):
         cls = cuda_layer(tmp_path, block, fields={"token": torch.int64, "rate": torch.float32})
         assert nvrtc([cls]).startswith(b"\x7fELF")

@@ -92,10 +92,3 @@ def test_the_manual_has_a_row_for_every_parameter_and_limit(model):
     manual = (Path(__file__).parents[1] / "docs" / "parameters.md").read_text(encoding="utf-8")
     documented = re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)
     assert [name for name in documented if name in model.model_fields] == list(model.model_fields)
-
-
-def test_the_example_in_the_manual_runs():
-    manual = (Path(__file__).parents[1] / "docs" / "parameters.md").read_text(encoding="utf-8")
-    (code,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    with torch.random.fork_rng([]):
-        exec(code, {})

@@ -1,8 +1,6 @@
 """The operators as custom ops: under opcheck, torch.compile, CUDA graphs, streams and threads."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -183,13 +181,6 @@ def test_nvrtc_compiles_the_kernels(kernel, capability, dtype):
         pytest.skip("needs NVRTC 12.8")
     program = operator_program(kernel, 2048, dtype, kernel == "sample" and dtype == torch.float32)
     assert kernel.encode() in compiler.compile_cached(program.source, capability)
-
-
-def test_the_manual_page_runs():
-    page = (Path(__file__).parents[1] / "docs" / "operators.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
 
 
 def test_the_benchmark_suite_measures_every_target(monkeypatch):

@@ -2,9 +2,6 @@
 
 import json
 import math
-import os
-import re
-from pathlib import Path
 
 import pydantic
 import pytest
@@ -289,12 +286,3 @@ def test_parameters_round_trip_through_strict_json():
     assert SamplingParams.model_validate_json(text) == params
     assert SamplingParams(**data) == params
     assert SamplingParams(**json.loads(json.dumps(params.model_dump()))) == params
-
-
-@pytest.mark.model
-def test_the_manual_page_runs():
-    page = (Path(__file__).parents[1] / "docs" / "requests.md").read_text()
-    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    model = os.environ.get("DECODING_TEST_MODEL", "distilbert/distilgpt2")
-    assert blocks
-    exec("\n".join(blocks).replace("distilbert/distilgpt2", model), {})
