@@ -155,6 +155,15 @@ def test_a_released_slot_is_free_until_the_next_setup(backend):
     assert [decoder.output_ids(0), decoder.output_ids(1)] == [[0], [5, 0, 0]]
 
 
+def test_the_last_list_of_slots_is_checked_again_after_a_release(backend):
+    decoder = backend.decoder(2, 9)
+    decoder.setup([0, 1], SamplingParams())
+    idle_reasons(backend, decoder, [0, 1])
+    decoder.release([0, 1])
+    with pytest.raises(ValueError, match="slot"):
+        idle_reasons(backend, decoder, [0, 1])
+
+
 @everywhere
 def test_warmup_changes_no_slot(backend):
     results = []
