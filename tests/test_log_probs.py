@@ -118,13 +118,17 @@ def test_a_very_deep_rewind_never_reports_a_wrong_sum(backend):
     assert sums == pytest.approx([-2 * math.log(4), math.nan], abs=1e-5, nan_ok=True)
 
 
-def test_the_sum_is_known_for_exactly_1024_tokens_back(backend):
+@pytest.mark.parametrize("last", ["drawn", "appended"])
+def test_the_sum_is_known_for_exactly_1024_tokens_back(backend, last):
     decoder, logits = backend.decoder(2, 4), backend.tensor(torch.zeros(2, 4))
     decoder.setup([0, 1], SamplingParams(logprobs=0))
     decoder.forward(logits, [0, 1])
     decoder.forward(logits, [0, 1])
     decoder.append([0, 1], [[1] * 1022, [1] * 1023])
-    decoder.forward(logits, [0, 1])
+    if last == "drawn":
+        decoder.forward(logits, [0, 1])
+    else:
+        decoder.append([0, 1], [1, 1])
     decoder.rewind([0, 1], [1024, 1025])
     sums = decoder.forward(logits, [0, 1]).cum_log_probs.tolist()
     assert sums == pytest.approx([-2 * math.log(4), math.nan], abs=1e-5, nan_ok=True)
