@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from decoding import FinishReason, SamplingParams, ops
+from decoding import DynamicDecodeLayer, FinishReason, SamplingParams, ops
 from decoding._local_ranks import LocalShard, run_ranks
 from decoding.kernels import cuda_operators, program, runtime
 from decoding.layers import MinPLayer, TopPSamplingLayer
@@ -36,8 +36,10 @@ LAYERS = [
     ("zipf", {"temperature": 0, "logprobs": 3, "logit_bias": {3: 2.0, 700: -math.inf}}),
     ("sparse", {"min_p": 0.01, "logprobs": 2, "logprobs_mode": "processed"}),
     ("zipf", {"top_p": 0.9, "top_p_decay": 0.9, "frequency_penalty": -0.3, **SAMPLED}),
-    ("zipf", {"top_k": 20, "min_p": 0.01, "min_p_last": True, "dry_multiplier": 1}),
-    ("flat", {"bad_words": [[6, 8]], "no_repeat_ngram_size": 2, "stop_words": [[1, 2]]}),
+    ("zipf", {"top_k": 20, "min_p": 0.01, "min_p_last": True}),
+    ("zipf", {"dry_multiplier": 1, "dry_breakers": [[1500]], "repetition_penalty": 1e-35}),
+    ("zipf", {"top_p": 0.9, "top_p_decay": 0.5, "top_p_reset_id": 7, "stop_words": [[7, 9]]}),
+    ("flat", {"bad_words": [[6, 8]], "no_repeat_ngram_size": 2}),
     ("flat", {"allowed_ids": range(0, 1900, 3), "end_ids": [3], "min_tokens": 2}),
     ("flat", {"thinking_budget": 1, "thinking_start": [9], "thinking_end": [10, 11]}),
     ("zipf", {"top_n_sigma": 2, "typical_p": 0.8}),
@@ -99,6 +101,9 @@ def wide_steps(backend):
 
 
 def rewrite(backend):
+    decoder = backend.layer(DynamicDecodeLayer, 2, SMALL, fuse=False)
+    logits = placed(backend, rows_of(LAYERS[:2], SMALL, torch.float32))
+    read(decoder.forward(logits, admit(decoder, LAYERS[:2])))
     layer, cases = backend.layer(MinPLayer, 1, SMALL), [("zipf", {"min_p": 0.1})]
     rows = rows_of(cases, SMALL, torch.float32)
     layer.forward(placed(backend, rows, 1), admit(layer, cases)).cpu()
@@ -119,6 +124,12 @@ def verify(backend):
     read(decoder.verify(logits, slots, drafts))
     read(decoder.verify(logits, slots, drafts, placed(backend, (4 * rows[:, 1:]).softmax(-1))))
     read(decoder.verify(logits, slots, drafts, draft_parents=backend.tensor([-1, -1])))
+    # Rejected drafts whose distributions leave a tiny residual, and none; and a row that fails.
+    rows[..., 0] = -math.inf
+    probs = rows[:, 1:].softmax(-1) * torch.tensor([0.9999, 1.01, 1])[:, None, None]
+    probs[..., 0], rows[2, :, 1] = 1e-4, math.nan
+    slots, logits = admit(decoder, [("zipf", {})] * 3), placed(backend, rows)
+    read(decoder.verify(logits, slots, [[0, 0]] * 3, placed(backend, probs)), errors=1)
 
 
 def beams(backend):
@@ -146,18 +157,23 @@ def score(backend):
     assert all(x.cpu().any() for x in ops.score(logits, backend.tensor([5, 2002, -1]), top_n=3))
 
 
+def wide_score(backend):
+    logits = placed(backend, rows_of(SELECTIONS[:1], LARGE, BF16))
+    assert all(x.cpu().any() for x in ops.score(logits, backend.tensor([LARGE - 1]), top_n=1))
+
+
 def shards(backend):
     rows = rows_of(SELECTIONS, 2016, BF16)
 
     def rank(ranks):
         decoder = LocalShard(len(rows), SMALL, 2016, device=backend.device, process_group=ranks)
-        columns = placed(backend, rows.chunk(ranks.size, 1)[ranks.rank])
+        columns = placed(backend, rows.chunk(ranks.size, 1)[ranks.rank], ranks.rank)
         read(decoder.forward(columns, admit(decoder, SELECTIONS)))
 
     run_ranks(2, rank)
 
 
-SCENARIOS = steps, wide_steps, rewrite, from_probs, verify, beams, sample, score, shards
+SCENARIOS = steps, wide_steps, rewrite, from_probs, verify, beams, sample, score, wide_score, shards
 
 
 def all_kernels():
