@@ -24,7 +24,7 @@ gpu-check: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(wildcard kernels/*.cu kernels/*.cuh)
+	$(BIN)/clang-format --dry-run --Werror $(wildcard kernels/*.cu */*.cuh)
 	$(BIN)/mypy
 
 bench: $(VENV)/.examples

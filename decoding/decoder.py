@@ -80,6 +80,7 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         masks = sum(x._bit for x in self.layers if isinstance(x, TokenBitmaskLayer))
         self._masked_step, self._step = Draw(self._bits), Draw(self._bits & ~masks)
         self._drawing = [layer for layer in self.layers if isinstance(layer, DrawingLayer)]
+        self._any_draw = Draw(self._slots.bits(Stage.DRAW, Stage.LATE_FILTER))
         self._search = next((x for x in self.layers if isinstance(x, BeamSearchLayer)), None)
         self._requests = self._search or self._slots
         one_launch = self._fuses and not (self._unfusable or self._search or self._slots.observed)
@@ -285,7 +286,7 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         scratch = torch.empty(logits.shape, dtype=torch.float32, device=self.device).copy_(logits)
         self._run_stages(Stage.PENALTY, Stage.TEMPERATURE, scratch, slots, bitmask)
         index, reference = storage.index(slots), scratch
-        if self.backend == "cuda" or (storage.core.logprobs[index] >= 0).any():
+        if self.backend == "cuda" or any(s.logprobs >= 0 for s in storage.read_core(index)):
             processed = storage.core.logprobs_mode[index, None] == LogprobsMode.PROCESSED
             reference = torch.empty_like(scratch)
             torch.where(processed, scratch, logits, out=reference)
@@ -296,6 +297,9 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         self, logits: Tensor, slots: Tensor, bitmask: Tensor | None, result: DecodeResult
     ) -> None:
         scratch, reference = self._edit_by_layer(logits, slots, bitmask)
+        if self.backend == "torch":  # one pass serves the rows of both drawing layers
+            self._slots.draw(self._any_draw, scratch, slots, result, reference=reference)
+            return
         top_k, top_p = self._drawing
         has_k = bool(top_k._bit & self._slots.wanted())
         if has_k:

@@ -77,7 +77,10 @@ def blocks_per_row(rows: int, vocab: int, itemsize: int, multiprocessors: int) -
         waves, work = -(-rows * blocks // resident), -(-rounds // blocks) * itemsize / 2
         return waves * (work * (1 if rows * blocks > multiprocessors else 0.6) + 4)
 
-    return min(range(1, rounds + 1), key=time)
+    # Over several waves of whole rows, all blocks would select at once and leave the memory idle.
+    # With two blocks to a long row, half of each wave goes straight on to scan.
+    least = 2 if rows > 2 * resident and rounds * itemsize >= 64 else 1
+    return min(range(least, rounds + 1), key=time)
 
 
 def workspace_bytes(rows: int, table_width: int) -> int:

@@ -55,6 +55,10 @@ INLINE T across_group(T x, Join join) {
   return x;
 }
 
+// Whether a ballot has a bit of this lane's group.
+constexpr unsigned kFirstGroup = (1u << kGroup) - 1;
+INLINE bool in_group(unsigned ballot) { return ballot >> (lane() & -kGroup) & kFirstGroup; }
+
 INLINE int first_place(const Span& span, float z) {
   int place = kTile;
 #pragma unroll
@@ -63,7 +67,8 @@ INLINE int first_place(const Span& span, float z) {
 }
 
 // One whole warp: records the tiles of a batch. A tile's mass is relative to its own maximum, and a
-// best id is stored as its bits. Returns a bit for each of the lane's spans that holds the maximum.
+// best id is stored as its bits. Returns a bit for each of the lane's spans that holds the maximum
+// or, if that is recorded, the best id.
 template <class Spans>
 INLINE unsigned summarize_batch(const Spans& batch, int id, Detail detail, float scale,
                                 Summary* summaries) {
@@ -71,6 +76,9 @@ INLINE unsigned summarize_batch(const Spans& batch, int id, Detail detail, float
 #pragma unroll
   for (int u = 0; u < kAhead; ++u) top = max_nan(top, tops[u] = packed_max(batch.of[u]));
   Summary summary = {across_group(top, max_nan), 0};
+  unsigned at_top = 0;
+#pragma unroll
+  for (int u = 0; u < kAhead; ++u) at_top |= (tops[u] == summary.top) << u;
   if (detail == kMass) {
     Weigher weigher(summary.top, scale);
     float sums[kAhead];
@@ -87,12 +95,12 @@ INLINE unsigned summarize_batch(const Spans& batch, int id, Detail detail, float
     for (int u = kAhead - 2; u >= 0; --u)
       if (tops[u] == top) best = batch.of[u], first = id + u * kStep;
     first += first_place(unpack(best), summary.top);
-    summary.mass = __int_as_float(across_group(first, [](int a, int b) { return min(a, b); }));
+    first = across_group(first, [](int a, int b) { return min(a, b); });
+    summary.mass = __int_as_float(first);
+    unsigned offset = first - id;
+    at_top = offset < kTile && offset % kStep < kSpan ? 1 << offset / kStep : 0;
   }
   if (lane() % kGroup == 0) global(summaries)[unsigned(id) / kTile] = summary;
-  unsigned at_top = 0;
-#pragma unroll
-  for (int u = 0; u < kAhead; ++u) at_top |= (tops[u] == summary.top) << u;
   return at_top;
 }
 
@@ -162,13 +170,14 @@ INLINE void scan_share(const Logit* logits, Share share, Batch batch, unsigned e
 #pragma unroll
           for (int u = 0; u < kAhead; ++u) apply_mask(batch.of[u], banned >> 8 * u);
         }
-        if (!__all_sync(kAllLanes, stale))
-          stale |= summarize_batch(batch, id, detail, scale, summaries) & reach.lowered;
+        if (!__all_sync(kAllLanes, stale)) {
+          unsigned at_top = summarize_batch(batch, id, detail, scale, summaries);
+          if (!in_group(__ballot_sync(kAllLanes, at_top & ~reach.lowered))) stale |= reach.lowered;
+        }
       }
       if (unsigned lanes = __ballot_sync(kAllLanes, stale)) {
-        constexpr unsigned kFirstGroup = (1u << kGroup) - 1;
         bool later = detail != kMass || id - share.stride < share.low;
-        if (lanes >> (lane() & -kGroup) & kFirstGroup) {
+        if (in_group(lanes)) {
           prefetch_edits(edits, ids);
 #pragma unroll
           for (int u = 0; u < kAhead; ++u) prefetch(logits + min(ids[u], vocab - 1));
