@@ -55,6 +55,8 @@ AWKWARD = {
     "topp_hot": Workload((SamplingParams(temperature=1.5, top_p=0.99),)),
     "topp_tiny_flat": Workload((SamplingParams(top_p=0.01),), "flat"),
     "topk_equal": Workload((_REQUESTS["topk"],), "equal"),
+    "topp_penalty": Workload((SamplingParams(temperature=0.7, top_p=0.9, repetition_penalty=1.1),)),
+    "topp_sampled": Workload((SamplingParams(top_p=0.9, logprobs=0, logprobs_mode="sampled"),)),
     "topp_equal": Workload((_REQUESTS["topp"],), "equal"),
 }
 WORKLOADS = EVERYDAY | AWKWARD
