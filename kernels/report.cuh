@@ -43,7 +43,7 @@ INLINE float score_view(Token token, int wanted, TopOutput top) {
     // `measure` leaves the old maximum in a tile that has lost all its tokens.
 #pragma unroll
     for (int i = 0; i < kOwn; ++i)
-      if (sh.tiles[own_tile(i)].mass == 0) sh.tiles[own_tile(i)].top = -INF;
+      if (__float_as_int(sh.tiles[own_tile(i)].mass) < 0) sh.tiles[own_tile(i)].top = -INF;
   }
   if (wanted) n = list_best(wanted);
   if (int i = threadIdx.x; i < n) top.put(i, sh.list.token[i].id, log_prob(sh.list.token[i]));

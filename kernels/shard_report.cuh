@@ -23,7 +23,8 @@ INLINE void post_report(const Workspace* workspace, const Progress& progress, Pi
   if (sh.view.narrowed) {
 #pragma unroll
     for (int i = 0; i < kOwn; ++i)
-      if (sh.tiles[own_tile(i)].mass == 0) sh.tiles[own_tile(i)].top = -INF;  // as in `score_view`
+      if (__float_as_int(sh.tiles[own_tile(i)].mass) < 0)  // as in `score_view`
+        sh.tiles[own_tile(i)].top = -INF;
   }
   post_best(plan.logprobs, best);
 }

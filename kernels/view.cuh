@@ -147,7 +147,8 @@ INLINE void visit_listed(int begin, int end, Visit visit) {
 }
 
 // Lists the tiles that may hold a kept token of at least `floor`, in an order that does not depend
-// on timing, and returns their number. With `clear_others`, the rest lose their mass.
+// on timing, and returns their number. With `clear_others`, the rest lose their mass: it becomes
+// -0, which tells them from tiles whose kept tokens are too light for a float.
 NOINLINE int list_tiles(float floor, bool clear_others = false) {
   Shared& sh = shared();
   Token last = sh.kept.last;
@@ -159,7 +160,7 @@ NOINLINE int list_tiles(float floor, bool clear_others = false) {
     int t = own_tile(i);
     float top = sh.tiles[t].top;
     chosen[i] = (top >= floor) & (ranks_within(top, t * kTile, last) | (t == clipped_tile));
-    if (!chosen[i] & clear_others) sh.tiles[t].mass = 0;
+    if (!chosen[i] & clear_others) sh.tiles[t].mass = -0.f;
     unsigned bits = __ballot_sync(kAllLanes, chosen[i]);
     place += __popc(bits & ((1u << lane()) - 1));
     count += __popc(bits);

@@ -132,3 +132,13 @@ def test_the_sum_is_known_for_exactly_1024_tokens_back(backend, last):
     decoder.rewind([0, 1], [1024, 1025])
     sums = decoder.forward(logits, [0, 1]).cum_log_probs.tolist()
     assert sums == pytest.approx([-2 * math.log(4), math.nan], abs=1e-5, nan_ok=True)
+
+
+def test_sampled_log_probs_skip_no_token_whose_weight_underflows(backend):
+    logits = torch.zeros(1, SMALL)
+    logits[0, [0, 300, 600, 1]] = torch.tensor([20.0, 10, 9, 8])
+    decoder = backend.decoder(1, SMALL)
+    decoder.setup([0], seeded([{"top_k": 4}], temperature=0.1, logprobs=3, logprobs_mode="sampled"))
+    result = decoder.forward(backend.tensor(logits), [0])
+    assert result.top_ids[0, :3].tolist() == [0, 300, 600]
+    assert result.top_log_probs[0, :3].tolist() == pytest.approx([0, -100, -110], abs=1e-3)
