@@ -90,17 +90,20 @@ INLINE Token draw_listed(int n, float last_weight, double u) {
 // Any thread: the weight of a span's tokens that rank before `token`.
 INLINE float weight_before(const Span& span, int id, Token token, const Weigher& weigher) {
   Span weights = weigh(span, weigher);
+  float part = 0;
 #pragma unroll
   for (int j = 0; j < kSpan; ++j)
-    weights.z[j] = ranks_within(span.z[j], id + j + 1, token) ? weights.z[j] : 0;
-  return span_sum(weights);
+    if (ranks_within(span.z[j], id + j + 1, token)) part += weights.z[j];
+  return part;
 }
 
-// One whole warp: `weight_before` over its share of some listed tiles of a direct view, but for the
-// two spans that need care: that of `token`, and one cut short by the end of the vocabulary.
-INLINE float weight_before_quickly(int begin, int end, Token token, const Weigher& weigher) {
+// One whole warp: adds to `sum` the `weight_before` of its share of some listed tiles of a direct
+// view, but for the two spans that need care: that of `token`, and one cut short by the end of the
+// vocabulary.
+INLINE void add_before_quickly(float& sum, int begin, int end, Token token,
+                               const Weigher& weigher) {
   int own_span = token.id / kSpan * kSpan, cut_span = shared().row.vocab / kSpan * kSpan;
-  float above = nextafterf(token.value, INF), sum = 0;
+  float above = nextafterf(token.value, INF);
 #pragma unroll 1
   for (int i = begin + warp(); i < end; i += kAhead * kWarps) {
     int ids[kAhead];
@@ -116,7 +119,6 @@ INLINE float weight_before_quickly(int begin, int end, Token token, const Weighe
       if ((i + u * kWarps < end) & (ids[u] != own_span) & (ids[u] != cut_span)) sum += part;
     }
   }
-  return sum;
 }
 
 // Whether the kept tokens that rank before `token` weigh less than `limit`, where `mass` is that of
@@ -135,9 +137,11 @@ NOINLINE bool weigh_less_before(Token token, float limit, float mass) {
   constexpr int kRound = 128;
   int tiles = list_tiles(token.value);
   float before = 0, read = 0;
-  bool quick = sh.view.direct && tiles > kWarps;  // a floor is below the token, and changes nothing
-  if (quick && threadIdx.x >= kThreads - 2) {
-    int own_span = token.id / kSpan * kSpan, cut_span = sh.row.vocab / kSpan * kSpan;
+  // Both ways add in one order: whether a view is direct depends on the row's place in its batch.
+  bool many = tiles > kWarps;
+  bool quick = sh.view.direct && many;  // a floor is below the token, and changes nothing
+  int own_span = token.id / kSpan * kSpan, cut_span = sh.row.vocab / kSpan * kSpan;
+  if (many && threadIdx.x >= kThreads - 2) {
     int id = threadIdx.x % 2 ? own_span : cut_span;
     if (id < sh.row.vocab && (threadIdx.x % 2 || cut_span != own_span))
       before = weight_before(read_span(id), id, token, weigher);
@@ -146,10 +150,11 @@ NOINLINE bool weigh_less_before(Token token, float limit, float mass) {
   for (int begin = 0;; begin += kRound) {
     int end = min(begin + kRound, tiles);
     if (quick) {
-      before += weight_before_quickly(begin, end, token, weigher);
+      add_before_quickly(before, begin, end, token, weigher);
     } else {
       visit_listed(begin, end, [&](const Span& span, int id) {
-        before += weight_before(span, id, token, weigher);
+        if (!many | ((id != own_span) & (id != cut_span)))
+          before += weight_before(span, id, token, weigher);
       });
     }
     if (begin + threadIdx.x < end) read += sh.tiles[sh.listed[begin + threadIdx.x]].mass;

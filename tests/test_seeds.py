@@ -8,7 +8,7 @@ from decoding import SamplingParams
 from decoding.philox import philox
 from tests.helpers import assert_follows, fields, label, seeded
 from tests.helpers_backends import everywhere, not_emulated
-from tests.helpers_rows import LARGE, SMALL, make_rows
+from tests.helpers_rows import LARGE, MEDIUM, SMALL, make_rows
 
 PROMPT = [5, 1, 5]
 REQUESTS = [
@@ -143,3 +143,23 @@ def test_consecutive_seeds_and_positions_are_independent(backend):
         (tokens[::2, 1:], tokens[1::2, :-1]),
     ]:
         assert_follows((4 * first + second).ravel(), np.full(16, 1 / 16))
+
+
+@pytest.mark.parametrize("seed", [2, 3])
+def test_alignment_and_a_full_bitmask_change_no_token_at_the_edge_of_top_p(backend, seed):
+    decoder, row = backend.decoder(1, MEDIUM), 4 * make_rows("flat", 1, MEDIUM, seed=seed)
+    aligned, shifted = backend.tensor(row), backend.tensor(torch.cat((row[:, :1], row), 1))[:, 1:]
+    full = backend.tensor(torch.full((1, MEDIUM // 32), -1, dtype=torch.int32))
+
+    def token(steps, logits, bitmask=None):
+        decoder.setup([0], SamplingParams(seed=seed, top_p=steps / 2**24))
+        return decoder.forward(logits, [0], bitmask).token_ids.item()
+
+    low, high = 2**23, 2**24 - 1  # every float32 from .5 on; the first attempt passes from `high`
+    first = token(high, aligned)
+    assert token(low, aligned) != first
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if token(middle, aligned) == first else (middle, high)
+    for steps in (low, high):
+        assert token(steps, aligned) == token(steps, shifted) == token(steps, aligned, full)
