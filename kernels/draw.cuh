@@ -185,9 +185,11 @@ NOINLINE Token attempt_top_p(RandomBits bits) {
   return {0, -1};
 }
 
-// What the last token of top-p keeps of its weight, or 0 for all of it.
+// What the last token of top-p keeps of its weight, or 0 for all of it. It keeps all where it
+// lacks little more than the slack of `top_p_share`, or a late min-p of 1 would remove a tie.
 INLINE float clipped_weight(float rest, float weight, bool is_best) {
-  return shared().row.plan.clipped && !is_best && rest < weight ? fmaxf(rest, 1e-37f) : 0;
+  bool lacks = rest < weight * (1 - 0x1p-14f);
+  return shared().row.plan.clipped && !is_best && lacks ? fmaxf(rest, 1e-37f) : 0;
 }
 
 // A floor below which the kept tokens together weigh less than `mass`.

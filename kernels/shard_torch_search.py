@@ -9,7 +9,7 @@ from torch import Tensor
 
 from decoding.kernels.protocol import Plan
 from decoding.kernels.shards import RADIX, Ranks
-from decoding.kernels.torch_draw import _SLACK, row_numbers
+from decoding.kernels.torch_draw import _SLACK, _WHOLE, row_numbers
 
 _FIXED_ONE = 2.0**40  # masses are summed as integers, so that all ranks get the same
 _INT_MAX = 0x7FFFFFFF
@@ -123,5 +123,5 @@ def cut_top_p(
     ties = torch.where(value == cut.value, ties.minimum(cut.ties), ties)
     rest = target - (ties - 1) * each
     is_best = (value == top) & (ties == 1)
-    clipped = has_p & plan.clipped[:, None] & ~is_best & (rest < each)
+    clipped = has_p & plan.clipped[:, None] & ~is_best & (rest < each * _WHOLE)
     return Cut(value, torch.where(has_p, ties, cut.ties), torch.where(clipped, rest, 0))

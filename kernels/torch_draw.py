@@ -23,6 +23,7 @@ LateFilters = Callable[[Tensor, Tensor], None]
 _FEW = 1024  # rows with a k up to this are ranked apart from the others
 _TILE = 64  # columns that share a maximum, which rules most of them out at once
 _SLACK = 1 - 2.0**-23  # see `top_p_share` in draw.cuh
+_WHOLE = 1 - 2.0**-14  # see `clipped_weight` there
 
 
 class _Row(NamedTuple):
@@ -165,7 +166,7 @@ def _cut_top_p(values: Tensor, rows: list[_Row], mass: Tensor | None = None) -> 
     rest = share * (through[:, -1:] if mass is None else mass) - (through - weight)
     rest[:, 0] = math.inf
     if any(row.clipped for row in rows):
-        clipped = _column([row.clipped for row in rows], values).bool() & (rest < weight)
+        clipped = _column([row.clipped for row in rows], values).bool() & (rest < weight * _WHOLE)
         values = torch.where(clipped, rest.log(), values)
     return values.masked_fill_(rest <= 0, -math.inf)
 

@@ -58,3 +58,13 @@ def test_layer_alone_masks_in_place(backend, dtype):
     floor = probs.amax(-1) * torch.tensor([*shares, 0])
     original[:, :SMALL].masked_fill_(probs < floor[:, None], -math.inf)
     assert torch.equal(logits.cpu(), original)
+
+
+@pytest.mark.parametrize("best", [0, 7.3, 100])
+def test_last_min_p_of_one_keeps_just_the_ties_that_clipping_leaves_whole(backend, best):
+    settings = [{"top_p": 0.5}, {"top_p": 0.5, "top_k": 4}, {"top_p": 0.6, "temperature": 1e-8}]
+    decoder = backend.decoder(3, 5)
+    decoder.setup([0, 1, 2], seeded(settings, min_p=1, min_p_last=True, top_p_mode="clipped"))
+    logits = backend.tensor([[best] * 4 + [-math.inf]] * 3)
+    probs = decoder.forward(logits, [0, 1, 2], return_probs=True).probs
+    assert [kept(row) for row in probs] == [[0, 1]] * 3
