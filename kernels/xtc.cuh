@@ -25,6 +25,7 @@ struct XtcLayer : Layer {
     const auto& state = shared().row.state.xtc;
     if (uniform(row_random(kXtc).first) >= state.probability) return;
     float least = state.threshold * float(kept_mass());
+    if (least > 1) return;  // at a tiny temperature, its value would round to the best one
     Token first = last_reaching(fmaxf(view_weigher().value_at(least), -kFloatMax));
     if (first.id < 0) return;
     float weight = view_weigher()(first.value);

@@ -65,3 +65,8 @@ def test_odd_rows(backend):
 def test_layer_alone(backend):
     edited = edited_alone(backend, XtcLayer, [always(0.15)], TENTHS)
     assert edited[0].tolist() == [-math.inf, -math.inf, *TENTHS[0, 2:].tolist()]
+
+
+def test_ties_below_the_threshold_stay_at_a_tiny_temperature(backend):
+    settings = [{"xtc_probability": 1, "xtc_threshold": 0.3, "temperature": 1e-8}]
+    assert check_step(backend, torch.full((1, 4), 7.3), settings).probs.count_nonzero() == 4
