@@ -11,6 +11,8 @@ from decoding.capacity import Capacity
 from decoding.kernels.layout import _CODES, STATE_BYTES, Layout, Section
 from decoding.kernels.protocol import REWIND_WINDOW
 
+# `finish` and `length` must share 16 bytes, which are loaded and stored as one: a block that races
+# on a repeated slot then never sees a full sequence as running.
 CORE_FIELDS = {
     "seed": torch.int64,
     "live": torch.int32,  # 0 in a free slot
