@@ -100,8 +100,8 @@ INLINE float weight_before(const Span& span, int id, Token token, const Weigher&
 // One whole warp: adds to `sum` the `weight_before` of its share of some listed tiles of a direct
 // view, but for the two spans that need care: that of `token`, and one cut short by the end of the
 // vocabulary.
-INLINE void add_before_quickly(float& sum, int begin, int end, Token token,
-                               const Weigher& weigher) {
+NOINLINE float add_before_quickly(float sum, int begin, int end, Token token) {
+  Weigher weigher = view_weigher();
   int own_span = token.id / kSpan * kSpan, cut_span = shared().row.vocab / kSpan * kSpan;
   float above = nextafterf(token.value, INF);
 #pragma unroll 1
@@ -109,6 +109,7 @@ INLINE void add_before_quickly(float& sum, int begin, int end, Token token,
     int ids[kAhead];
     listed_ids(i, end, ids);
     Batch batch = load_stored(ids);
+    __syncwarp();  // or the compiler saves registers by loading one span at a time
 #pragma unroll
     for (int u = 0; u < kAhead; ++u) {
       Span span = unpack(batch.of[u]), weights = weigh(span, weigher);
@@ -119,6 +120,7 @@ INLINE void add_before_quickly(float& sum, int begin, int end, Token token,
       if ((i + u * kWarps < end) & (ids[u] != own_span) & (ids[u] != cut_span)) sum += part;
     }
   }
+  return sum;
 }
 
 // Whether the kept tokens that rank before `token` weigh less than `limit`, where `mass` is that of
@@ -150,7 +152,7 @@ NOINLINE bool weigh_less_before(Token token, float limit, float mass) {
   for (int begin = 0;; begin += kRound) {
     int end = min(begin + kRound, tiles);
     if (quick) {
-      add_before_quickly(before, begin, end, token, weigher);
+      before = add_before_quickly(before, begin, end, token);
     } else {
       visit_listed(begin, end, [&](const Span& span, int id) {
         if (!many | ((id != own_span) & (id != cut_span)))

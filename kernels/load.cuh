@@ -33,7 +33,7 @@ INLINE Packed load_aligned(const Logit* logits, int vocab, int id) {
     uint4 v = {kAbsent, kAbsent, kAbsent, kAbsent};
     const uint4* address = reinterpret_cast<const uint4*>(global(logits) + id) + w / 4;
     if (unsigned(id + w * kPerWord) < unsigned(vocab))
-      v = kStreaming && kSpanWords == 4 ? load_streaming(address) : *address;
+      v = kStreaming ? load_streaming(address) : *address;
     unsigned* word = packed.word + w;
     word[0] = v.x, word[1] = v.y, word[2] = v.z, word[3] = v.w;
   }

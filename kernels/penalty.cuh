@@ -53,14 +53,16 @@ struct PenaltyLayer : Layer {
       for (int j = 0; j < kSpan; ++j) span.z[j] = penalize(span.z[j], entry(j), id + j);
       return;
     }
-    // The same without a branch. One correction makes the product the rounded quotient.
+    // The same without a branch. One correction turns z / r into the rounded quotient, and the
+    // sign of z shows in which of that and z * r is the larger.
 #pragma unroll
     for (int j = 0; j < kSpan; ++j) {
       float z = span.z[j], quotient = z * state.inverse;
       quotient = fmaf(fmaf(-quotient, state.repetition, z), state.inverse, quotient);
+      float product = __fmul_rn(z, state.repetition);
+      z = state.repetition >= 1 ? fminf(product, quotient) : fmaxf(product, quotient);
       float count = __uint_as_float(0x4b000000 | (entry(j) & kMostCounted)) - 0x1p23f;
-      z = __fsub_rn(z < 0 ? __fmul_rn(z, state.repetition) : quotient,
-                    count > 0 ? state.presence : 0);
+      z = fmaf(-state.presence, __saturatef(count), z);
       if (entry(j)) span.z[j] = __fsub_rn(z, __fmul_rn(state.frequency, count));
     }
   }

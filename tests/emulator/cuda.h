@@ -220,6 +220,7 @@ inline float __uint_as_float(unsigned x) { return emulator::bits_as<float>(x); }
 inline int __float_as_int(float x) { return emulator::bits_as<int>(x); }
 inline unsigned __float_as_uint(float x) { return emulator::bits_as<unsigned>(x); }
 inline unsigned long long __float2ull_rn(float x) { return x > 0 ? llrintf(x) : 0; }
+inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fsub_rn(float a, float b) { return a - b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
