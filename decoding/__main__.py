@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 
 from decoding import DynamicDecodeLayer, SamplingParams
-from decoding.kernels import compiler
+from decoding.kernels.jit import compiler
 
 __all__: list[str] = []
 

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decoding.kernels.cuda_backend import CudaBackend, PreparedDraw
+from decoding.kernels.cuda.backend import CudaBackend, PreparedDraw
 from decoding.kernels.protocol import Draw, LogprobsMode, Stage
-from decoding.layers import _inputs as inputs
-from decoding.layers._drafts import DraftIds, DraftParents
-from decoding.layers._inputs import BatchSlots, TokenLists
 from decoding.layers.base import BaseSamplingLayer, LayerFactory
 from decoding.layers.beam_search import BeamLogProbsLayer, BeamSearchLayer, refuse_beams
+from decoding.layers.core import inputs
+from decoding.layers.core.inputs import BatchSlots, TokenLists
 from decoding.layers.drawing import DrawingLayer
 from decoding.layers.lineup import default_layers
 from decoding.layers.speculative import Verifier
+from decoding.layers.speculative.drafts import DraftIds, DraftParents
 from decoding.layers.token_bitmask import TokenBitmaskLayer
 from decoding.params import SamplingParams
 from decoding.result import Beam, DecodeResult, VerifyResult
@@ -46,7 +46,7 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         if process_group is None or cls is not DynamicDecodeLayer:
             return super().__new__(cls)
         sharded: type[DynamicDecodeLayer] = importlib.import_module(
-            "decoding._tensor_parallel"
+            "decoding.tensor_parallel.shards"
         ).ShardedDecodeLayer
         return super().__new__(sharded)
 

@@ -1,6 +1,5 @@
 """The parameters of one request."""
 
-import difflib
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -14,7 +13,10 @@ from pydantic import (
     model_validator,
 )
 
-from decoding._requests import generation_config_fields, openai_fields, trtllm_fields
+from decoding.formats.common import refuse_unknown
+from decoding.formats.generation_config import generation_config_fields
+from decoding.formats.openai import openai_fields
+from decoding.formats.trtllm import trtllm_fields
 from decoding.philox import split_seed
 
 FLOAT32_MAX = 3.4028234663852886e38
@@ -121,12 +123,7 @@ class SamplingParams(BaseModel):
     @classmethod
     def _suggest_field(cls, data: Any) -> Any:
         if isinstance(data, Mapping):
-            fields = cls.model_fields
-            for name in data:
-                if name not in fields:
-                    close = difflib.get_close_matches(str(name), fields, n=1)
-                    hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(fields)}"
-                    raise ValueError(f"unknown parameter {name!r}; {hint}")
+            refuse_unknown(data, cls.model_fields)
         return data
 
     @model_validator(mode="after")

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from decoding.kernels import shard_torch_search as search
+from decoding.kernels.cuda.exchanges import MOST_LISTED, Needs, Ranks, owned_ids
+from decoding.kernels.portable.backend import TorchBackend
+from decoding.kernels.portable.draw import ranked, row_numbers
 from decoding.kernels.protocol import ATTEMPTS, REJECT_FROM, Draw, LogprobsMode, Part, Plan, Stage
 from decoding.kernels.shard_torch_search import Cut, gather
-from decoding.kernels.shards import MOST_LISTED, Needs, Ranks, owned_ids
 from decoding.kernels.storage import Storage, Views
-from decoding.kernels.torch_backend import TorchBackend
-from decoding.kernels.torch_draw import ranked, row_numbers
 from decoding.philox import Purpose, uniforms
 from decoding.result import DecodeResult
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from decoding.kernels.cuda.exchanges import RADIX, Ranks
+from decoding.kernels.portable.draw import _SLACK, _WHOLE, row_numbers
 from decoding.kernels.protocol import Plan
-from decoding.kernels.shards import RADIX, Ranks
-from decoding.kernels.torch_draw import _SLACK, _WHOLE, row_numbers
 
 _FIXED_ONE = 2.0**40  # masses are summed as integers, so that all ranks get the same
 _INT_MAX = 0x7FFFFFFF

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from decoding.kernels import program
+from decoding.kernels.jit import program
 from decoding.layers.base import BaseSamplingLayer
 
 ROUNDING = 1 - 2.0**-20

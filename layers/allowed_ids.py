@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.backend import apply_bitmask
 from decoding.kernels.protocol import Stage
-from decoding.kernels.torch_backend import apply_bitmask
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
 from decoding.params import SamplingParams
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.backend import ban_
 from decoding.kernels.protocol import Stage
-from decoding.kernels.torch_backend import ban_
 from decoding.layers._builtin import BuiltinLayer
-from decoding.layers._words import WordTables, pack_words
 from decoding.layers.base import Tables, Values
+from decoding.layers.core.words import WordTables, pack_words
 from decoding.params import SamplingParams
 
 

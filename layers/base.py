@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from decoding.capacity import Capacity
-from decoding.kernels import program
+from decoding.kernels.jit import program
 from decoding.kernels.protocol import Plan, Stage, TokenChange
 from decoding.kernels.storage import Views
-from decoding.layers import _inputs as inputs
-from decoding.layers import _user_checks, _user_cuda
-from decoding.layers._inputs import BatchSlots, TokenLists
-from decoding.layers._slots import Slots
+from decoding.layers.core import inputs, user_checks, user_cuda
+from decoding.layers.core.inputs import BatchSlots, TokenLists
+from decoding.layers.core.slots import Slots
 from decoding.params import SamplingParams
 
 Values = Mapping[str, Any] | None
@@ -96,20 +95,20 @@ class BaseSamplingLayer:
             if factory is type(self):
                 self._bit = _slots.join(self)
             else:
-                _user_checks.join(factory, arguments, _slots)
+                user_checks.join(factory, arguments, _slots)
         self._bits = _slots.bits(*Stage)  # the layers that this one's `forward` applies
         _slots.allocate()
 
     def _adopt(self) -> None:
         """Check a user's layer, and put guards in front of the methods that the library calls."""
-        _user_checks.check_class(self)
+        user_checks.check_class(self)
         own = vars(self)
-        own.update(pack=_user_checks.checked_pack(self), edit=_user_checks.in_place(self.edit))
+        own.update(pack=user_checks.checked_pack(self), edit=user_checks.in_place(self.edit))
         if self.cuda_file:
-            self._user_code = _user_cuda.device_code(self)
-            own["fields"] = {**_user_cuda.HIDDEN_FIELDS, **self.fields}
+            self._user_code = user_cuda.device_code(self)
+            own["fields"] = {**user_cuda.HIDDEN_FIELDS, **self.fields}
         if self._defines("forward") and not self._alone:
-            forward = _user_checks.in_place(self.forward)
+            forward = user_checks.in_place(self.forward)
             own["forward"] = functools.partial(self._edit_own_rows, forward)
 
     def _lineup(self) -> Sequence[LayerFactory]:

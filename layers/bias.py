@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from decoding.kernels.program import TILE
+from decoding.kernels.jit.program import TILE
 from decoding.kernels.protocol import Stage
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
 from decoding.params import SamplingParams

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from decoding.kernels.protocol import Draw, Route, Stage
-from decoding.layers._inputs import BatchSlots
 from decoding.layers.base import BaseSamplingLayer, LayerFactory
+from decoding.layers.core.inputs import BatchSlots
 from decoding.layers.stop_criteria import StopCriteriaLayer
 from decoding.result import DecodeResult
 

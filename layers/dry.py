@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from decoding.kernels.program import TILE
+from decoding.kernels.jit.program import TILE
 from decoding.kernels.protocol import Stage
 from decoding.layers._builtin import BuiltinLayer
-from decoding.layers._words import WordTables, pack_words
 from decoding.layers.base import Tables, Values
+from decoding.layers.core.words import WordTables, pack_words
 from decoding.params import FLOAT32_MAX, SamplingParams
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.backend import ban_
 from decoding.kernels.protocol import Stage
-from decoding.kernels.torch_backend import ban_
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
 from decoding.layers.stop_criteria import pack_end_ids
 from decoding.params import SamplingParams

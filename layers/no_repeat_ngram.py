@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.backend import ban_
 from decoding.kernels.protocol import Stage
-from decoding.kernels.torch_backend import ban_
 from decoding.layers._builtin import BuiltinLayer
 from decoding.layers.base import Tables, Values
 from decoding.params import SamplingParams

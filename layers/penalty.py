@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from decoding.kernels.program import TILE
+from decoding.kernels.jit.program import TILE
 from decoding.kernels.protocol import Stage, TokenChange
 from decoding.layers.base import BaseSamplingLayer, LayerFactory, Tables, Values
 from decoding.layers.bias import DenseBiasLayer, LogitBiasLayer

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from decoding.capacity import Capacity
 from decoding.kernels.protocol import Stage
-from decoding.layers._inputs import BatchSlots
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
+from decoding.layers.core.inputs import BatchSlots
 from decoding.params import INT32_MAX, SamplingParams
 from decoding.result import FinishReason
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from decoding.layers._builtin import BuiltinLayer
-from decoding.layers._words import WordTables, pack_words
 from decoding.layers.base import LayerFactory, Tables, Values
+from decoding.layers.core.words import WordTables, pack_words
 from decoding.layers.stop_criteria import StopCriteriaLayer
 from decoding.params import SamplingParams
 from decoding.result import FinishReason

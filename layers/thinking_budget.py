@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.backend import mask_
 from decoding.kernels.protocol import Stage
-from decoding.kernels.torch_backend import mask_
-from decoding.layers._words import check_words
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
+from decoding.layers.core.words import check_words
 from decoding.params import SamplingParams
 
 

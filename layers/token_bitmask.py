@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from decoding.kernels.protocol import Stage
-from decoding.layers import _inputs as inputs
-from decoding.layers._inputs import BatchSlots
 from decoding.layers.base import BaseSamplingLayer
+from decoding.layers.core import inputs
+from decoding.layers.core.inputs import BatchSlots
 
 
 class TokenBitmaskLayer(BaseSamplingLayer):

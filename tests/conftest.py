@@ -6,10 +6,10 @@ import shutil
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.helpers")
+pytest.register_assert_rewrite("tests.support")
 
-from tests.helpers_backends import USUAL, Backend, backend_params  # noqa: E402
-from tests.helpers_rows import load_real_logits  # noqa: E402
+from tests.support.backends import USUAL, Backend, backend_params  # noqa: E402
+from tests.support.rows import load_real_logits  # noqa: E402
 
 
 def pytest_configure():
@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(params=backend_params(*USUAL))
 def backend(request):
-    """Runs a test once per back end; the decorators of helpers_backends.py choose others."""
+    """Runs a test once per back end; the decorators of support/backends.py choose others."""
     backend = Backend(request.param)
     if backend.kind == "emulated" and not shutil.which("g++"):
         pytest.skip("the kernel emulator needs g++")

@@ -12,9 +12,9 @@ from unittest import mock
 
 import torch
 
-from decoding.kernels import program as programs
-from decoding.kernels import runtime
-from decoding.kernels.compiler import CompileError, cache_folder
+from decoding.kernels.jit import program as programs
+from decoding.kernels.jit import runtime
+from decoding.kernels.jit.compiler import CompileError, cache_folder
 
 FLAGS = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fwrapv"]
 FLAGS += [
@@ -49,7 +49,7 @@ def build(source):
 
 
 class Emulator:
-    """Implements `decoding.kernels.runtime.Runtime`."""
+    """Implements `decoding.kernels.jit.runtime.Runtime`."""
 
     multiprocessors = 2
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from tests.helpers_backends import Backend
+from tests.support.backends import Backend
 
 
 def parser_for(description):

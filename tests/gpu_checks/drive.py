@@ -10,12 +10,13 @@ from unittest import mock
 import torch
 
 from decoding import DynamicDecodeLayer, FinishReason, SamplingParams, ops
-from decoding._local_ranks import LocalShard, run_ranks
-from decoding.kernels import cuda_operators, program, runtime
+from decoding.bench.local_ranks import LocalShard, run_ranks
+from decoding.kernels.cuda import operators as cuda_operators
+from decoding.kernels.jit import program, runtime
 from decoding.layers import MinPLayer, TopPSamplingLayer
 from tests import emulator
 from tests.gpu_checks import parser_for
-from tests.helpers_rows import LARGE, SMALL, make_rows, pack_bitmask
+from tests.support.rows import LARGE, SMALL, make_rows, pack_bitmask
 
 BF16 = torch.bfloat16
 SAMPLED = {"logprobs": 2, "logprobs_mode": "sampled"}
@@ -179,7 +180,7 @@ SCENARIOS = steps, wide_steps, rewrite, from_probs, verify, beams, sample, score
 
 
 def all_kernels():
-    sources = (path.read_text() for path in Path(program.__file__).parent.glob("*.cu"))
+    sources = (path.read_text() for path in Path(program.__file__).parents[1].glob("*.cu"))
     return {name for text in sources for name in re.findall(r"^KERNEL (\w+)", text, re.MULTILINE)}
 
 

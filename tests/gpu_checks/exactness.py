@@ -10,8 +10,8 @@ from scipy import stats
 from decoding import SamplingParams
 from tests import oracle
 from tests.gpu_checks import count, parser_for
-from tests.helpers import SIGNIFICANCE, SLACK, chi_square
-from tests.helpers_rows import load_real_logits
+from tests.support.checked import SIGNIFICANCE, SLACK, chi_square
+from tests.support.rows import load_real_logits
 
 FILTERS = {
     "temperature": {"temperature": 1.2},

@@ -19,8 +19,8 @@ import torch
 
 from decoding import SamplingParams
 from tests.gpu_checks import count, parser_for
-from tests.helpers_gpu import BUSY_REQUESTS, capture
-from tests.helpers_rows import MEDIUM, make_rows
+from tests.support.gpu import BUSY_REQUESTS, capture
+from tests.support.rows import MEDIUM, make_rows
 
 MIB = 2**20
 ALLOWED_GROWTH = {"tensors": 0, "reserved": 8 * MIB, "host": 32 * MIB}

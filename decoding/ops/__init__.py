@@ -1,0 +1,159 @@
+"""Stateless operators, for engines that keep their own state. See docs/operators.md.
+
+A per-row parameter is a number, or a tensor on the logits' device: `[B]`, `[B, 1]`, or one value.
+A bad number raises. A bad value in a tensor makes its row invalid, and touches no other.
+"""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from decoding.ops.compat import (
+    sample_greedy,
+    token_penalty_once,
+    top_p_sampling,
+    top_p_sampling_reject,
+)
+from decoding.ops.inputs import (
+    MOST_TOP,
+    TOP_P_MODES,
+    ZERO,
+    Rows,
+    TopPMode,
+    choice,
+    whole,
+)
+from decoding.ops.library import draw
+
+__all__ = [
+    "Samples",
+    "Scores",
+    "filtered_probs",
+    "sample",
+    "sample_greedy",
+    "score",
+    "token_penalty_once",
+    "top_p_sampling",
+    "top_p_sampling_reject",
+]
+
+_LOGPROBS_MODES = "raw", "processed", "sampled"
+
+
+class Samples(NamedTuple):
+    """What `sample` returns. What was not asked for is None."""
+
+    token_ids: Tensor
+    """int64 `[B]`; 0 in an invalid row."""
+    valid: Tensor
+    """bool `[B]`: False for a row with a NaN, with no token left, or with a bad parameter."""
+    log_probs: Tensor | None = None
+    """float32 `[B]`."""
+    top_ids: Tensor | None = None
+    """int64 `[B, logprobs]`, best first; -1 for tokens of probability 0."""
+    top_log_probs: Tensor | None = None
+    """float32 `[B, logprobs]`."""
+    probs: Tensor | None = None
+    """float32 `[B, V]`: the distribution of the draw."""
+
+
+class Scores(NamedTuple):
+    """What `score` returns."""
+
+    log_probs: Tensor
+    """float32 `[N]`: 0 for a negative id, and NaN where there is no answer."""
+    ranks: Tensor
+    """int64 `[N]`: 1 for the best token, ties to the lower id; 0 in the two cases above."""
+    top_ids: Tensor
+    """int64 `[N, top_n]`, best first; -1 for tokens of probability 0."""
+    top_log_probs: Tensor
+    """float32 `[N, top_n]`."""
+
+
+def sample(
+    logits: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    seed: int | Tensor | None = None,
+    position: int | Tensor = 0,
+    top_p_mode: TopPMode = "whole",
+    min_p_last: bool = False,
+    logprobs: int | None = None,
+    logprobs_mode: Literal["raw", "processed", "sampled"] = "raw",
+    return_probs: bool = False,
+    from_probs: bool = False,
+) -> Samples:
+    """Draw one token per row of `logits` `[B, V]`, or with `from_probs` of probabilities.
+
+    The parameters are those of `SamplingParams`, and the token is the one that a decoder draws for
+    the same seed after `position` tokens of output. A single seed gives each row the stream
+    `split(B)[row]`. Without a seed, the draw follows torch's generator.
+    """
+    rows = Rows(logits, "logits")
+    filters = (
+        rows.integer(position, "position", 0),
+        rows.real(temperature, "temperature"),
+        rows.integer(top_k, "top_k", -1),
+        rows.real(top_p, "top_p", 1),
+        rows.real(min_p, "min_p", 1),
+    )
+    wanted = -1 if logprobs is None else whole(logprobs, "logprobs", 0, MOST_TOP)
+    clipped = choice(top_p_mode, "top_p_mode", TOP_P_MODES) == 1
+    mode = choice(logprobs_mode, "logprobs_mode", _LOGPROBS_MODES)
+    out = draw(
+        logits,
+        (rows.seed(seed), *filters, ZERO),
+        from_probs=from_probs,
+        return_probs=return_probs,
+        clipped=clipped,
+        min_p_last=min_p_last,
+        logprobs=wanted,
+        mode=mode,
+    )
+    return Samples(*out[:-1], probs=out[-1]) if return_probs else Samples(*out)  # type: ignore[misc]
+
+
+def filtered_probs(
+    logits: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    top_p_mode: TopPMode = "whole",
+    min_p_last: bool = False,
+    from_probs: bool = False,
+) -> Tensor:
+    """float32 `[B, V]`: the distribution that `sample` draws from; all 0 in an invalid row."""
+    probs = sample(
+        logits,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        seed=0,
+        top_p_mode=top_p_mode,
+        min_p_last=min_p_last,
+        return_probs=True,
+        from_probs=from_probs,
+    ).probs
+    assert probs is not None
+    return probs
+
+
+def score(
+    logits: Tensor, token_ids: Tensor, *, top_n: int = 0, temperature: float | Tensor = 1.0
+) -> Scores:
+    """The log-probs and ranks of `token_ids` `[N]` under `logits` `[N, V]`, and the best `top_n`.
+
+    A negative id is padding. A temperature of 0 counts as 1, as in a greedy request's "processed"
+    log-probs. Gradients flow from `log_probs` to `logits`.
+    """
+    rows = Rows(logits, "logits")
+    tokens = rows.integers(token_ids, "token_ids", shared=False)
+    divisor, top_n = rows.real(temperature, "temperature"), whole(top_n, "top_n", 0, MOST_TOP)
+    return Scores(*torch.ops.decoding.score.default(logits, tokens, *divisor, top_n))

@@ -1,0 +1,1 @@
+"""Sampling from a vocabulary that is split among ranks."""

@@ -1,0 +1,1 @@
+"""Assembles, compiles and loads the CUDA sources of `kernels/device`."""

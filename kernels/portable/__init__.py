@@ -1,0 +1,1 @@
+"""The torch back end, for any device. It makes the same draws as the kernels."""

@@ -1,0 +1,258 @@
+"""Random sequences of calls on one decoder, against the oracle.
+
+Before each step a second decoder is set up afresh from the oracle's record. Its results are checked
+against the oracle, and the decoder that has lived through every call must give the same bits.
+"""
+
+import math
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from decoding import SamplingParams
+from tests import oracle
+from tests.support.checked import RTOL, SLACK, Checked
+from tests.support.rows import DTYPES, KINDS, make_rows, pack_bitmask
+
+SLOTS, MAX_SEQ_LEN, DRAFTS = 3, 24, 2
+PER_TOKEN = {"token_ids": -1, "log_probs": 0, "top_ids": -1, "top_log_probs": -math.inf}
+
+# Ids below 5, which the rows favour, so that words match and penalties matter.
+FEATURES = [
+    *({"temperature": t} for t in (0, 1e-6, 0.6, 3)),
+    *({"top_k": k} for k in (1, 3, 40, 600)),
+    *({"top_p": p} for p in (0, 0.27, 0.63, 0.93)),
+    {"top_p": 0.71, "top_p_mode": "clipped"},
+    {"top_p": 0.93, "top_p_decay": 0.6, "top_p_min": 0.21, "top_p_reset_id": 1},
+    {"min_p": 0.11},
+    {"min_p": 0.31, "min_p_last": True},
+    {"top_n_sigma": 1.3},
+    {"typical_p": 0.73},
+    {"epsilon_cutoff": 0.021},
+    {"eta_cutoff": 0.013},
+    {"xtc_probability": 0.5, "xtc_threshold": 0.11},
+    {"logit_bias": {0: -math.inf, 4: 2.5}},
+    *({"repetition_penalty": r} for r in (0.5, 1.7)),
+    {"presence_penalty": 1.5, "penalize_prompt": True},
+    *({"frequency_penalty": f} for f in (-0.25, 0.75)),
+    {"dry_multiplier": 2, "dry_allowed_length": 1, "dry_breakers": [[3]]},
+    {"bad_words": [[1, 2], [4], [0, 0, 1]]},
+    {"no_repeat_ngram_size": 2},
+    {"allowed_ids": [1, 2, 4]},
+    {"thinking_budget": 1, "thinking_start": [1], "thinking_end": [2, 3]},
+    {"end_ids": [2], "min_tokens": 3},
+    {"stop_words": [[0, 1], [3, 3]]},
+    {"max_tokens": 6},
+]
+LOG_PROBS = [{}, {"logprobs": 0}] + [
+    {"logprobs": 3, "logprobs_mode": mode} for mode in ("raw", "processed", "sampled")
+]
+REFUSED = [
+    lambda d, slots, row: d.setup([*slots, SLOTS], SamplingParams()),
+    lambda d, slots, row: d.setup(slots, SamplingParams(), None, [[row.shape[1]]] * len(slots)),
+    lambda d, slots, row: d.setup(slots, SamplingParams(), [[0] * MAX_SEQ_LEN] * len(slots)),
+    lambda d, slots, row: d.setup(slots, SamplingParams(end_ids=[row.shape[1]])),
+    lambda d, slots, row: d.forward(row.expand(2, -1), slots[:1] * 2),
+    lambda d, slots, row: d.forward(row[:, 1:], slots[:1]),
+    lambda d, slots, row: d.verify(row.expand(1, 2, -1), slots[:1], [[row.shape[1]]]),
+    lambda d, slots, row: d.append(slots, [[0]] * (len(slots) - 1) + [[0, row.shape[1]]]),
+    lambda d, slots, row: d.rewind(slots, [1] * (len(slots) - 1) + [-1]),
+    lambda d, slots, row: d.release([*slots, SLOTS]),
+]
+
+any_slot = st.integers(0, SLOTS - 1)
+tokens = st.lists(st.integers(0, 4), max_size=6)
+randoms = st.randoms(use_true_random=True)  # drawn as one seed, which keeps the examples varied
+
+
+class Engine(RuleBasedStateMachine):
+    def __init__(self, backend):
+        super().__init__()
+        self.backend, self.requests = backend, {}
+
+    @initialize(vocab=st.sampled_from([5, 31, 257, 1001, 2003, 2048]), random=randoms)
+    def build(self, vocab, random):
+        sizes = {"max_batch_size": SLOTS, "vocab_size": vocab, "max_seq_len": MAX_SEQ_LEN}
+        self.vocab, self.decoder = vocab, self.backend.decoder(**sizes)
+        self.twin = Checked(self.backend, **sizes)
+        for slot in range(SLOTS):
+            self.setup(slot, [1, 0][:slot], random)
+
+    def some_slots(self, random):
+        return random.sample([-1, *self.requests], random.randint(1, len(self.requests)))
+
+    def make_logits(self, random, rows, dtype):
+        kind, seed = random.choice(KINDS), random.randrange(1000)
+        logits = make_rows(kind, rows, self.vocab, seed=seed)
+        logits[:, :5] = logits.max() + make_rows("tied", rows, 5, seed=seed)
+        for row in logits:
+            if random.random() < 0.12:
+                columns = random.choice([[0], [3, self.vocab - 1], slice(None)])
+                row[columns] = random.choice([math.nan, math.inf, -math.inf])
+        return logits.to(dtype)
+
+    def lay_out(self, random, logits):
+        """A view on the device with any alignment and stride, amid NaNs."""
+        before, after = random.choice([(0, 0), (0, -self.vocab % 8), (1, 2), (4, 1)])
+        padded = torch.nn.functional.pad(logits, (before, after), value=math.nan)
+        return self.backend.tensor(padded)[..., before:]
+
+    def make_masks(self, random, rows):
+        if random.random() < 0.75:
+            return None
+        return pack_bitmask(make_rows("flat", rows, self.vocab, seed=random.randrange(1000)) > -0.1)
+
+    def start(self, decoder, slot, request):
+        total = 0.0 if request.params.logprobs is None else request.sums[-1]
+        decoder.setup([slot], request.params, [request.prompt], [request.output], [total])
+        if request.reason == oracle.ERROR:
+            decoder.rewind([slot], len(request.output) + 1)
+
+    def renew_twin(self, slots):
+        self.twin.requests = self.requests  # so the twin's steps advance the oracle
+        for slot in set(slots) - {-1}:
+            self.start(self.twin.decoder, slot, self.requests[slot])
+
+    def check_ends(self, result, slots):
+        for row, request in enumerate(map(self.requests.get, slots)):
+            scored = request and request.params.logprobs is not None
+            assert result.finish_reasons[row] == (request.reason if request else oracle.NONE)
+            assert result.cum_log_probs[row].item() == pytest.approx(
+                request.sums[-1] if scored else 0, rel=1e-5, abs=RTOL * MAX_SEQ_LEN, nan_ok=True
+            )
+
+    @rule(slot=any_slot, prompt=tokens, random=randoms)
+    def setup(self, slot, prompt, random):
+        chosen = [*random.sample(FEATURES, random.randint(0, 5)), random.choice(LOG_PROBS)]
+        params = SamplingParams(**{name: x for part in chosen for name, x in part.items()})
+        torch.manual_seed(random.getrandbits(32))
+        self.decoder.setup([slot], params, [prompt])
+        params = params.model_copy(update={"seed": self.decoder.seed(slot)})
+        self.requests[slot] = oracle.Request(params, prompt, max_seq_len=MAX_SEQ_LEN)
+
+    @rule(target_slot=any_slot, random=randoms)
+    def resume(self, target_slot, random):
+        slot = random.choice(list(self.requests))
+        old = self.requests.pop(slot)
+        self.decoder.release([slot])
+        new = oracle.Request(old.params, old.prompt, old.output, old.sums[-1], MAX_SEQ_LEN)
+        self.start(self.decoder, target_slot, new)
+        self.requests[target_slot] = new
+
+    @rule(added=tokens, random=randoms)
+    def append(self, added, random):
+        slot = random.choice(list(self.requests))
+        as_tensor = self.backend.tensor([[*added, -1, 0]])
+        self.decoder.append([slot], random.choice([[added], as_tensor]))
+        self.requests[slot].append(added)
+
+    @rule(random=randoms)
+    def rewind(self, random):
+        slot = random.choice(list(self.requests))
+        generated = len(self.requests[slot].output)
+        n = generated + 1 if random.random() < 0.1 else random.randint(0, generated)
+        self.decoder.rewind([slot], n)
+        self.requests[slot].rewind(n)
+
+    @rule(call=st.sampled_from(REFUSED))
+    def refuse(self, call):
+        row = self.backend.tensor(torch.zeros(1, self.vocab))
+        with pytest.raises(ValueError):
+            call(self.decoder, list(self.requests), row)
+
+    @rule(dtype=st.sampled_from(list(DTYPES.values())), steps=st.integers(1, 3), random=randoms)
+    def forward(self, dtype, steps, random):
+        slots = self.some_slots(random)
+        self.renew_twin(slots)
+        for _ in range(steps):
+            logits = self.make_logits(random, len(slots), dtype)
+            masks = self.make_masks(random, len(slots))
+            expected = self.twin.step(logits, slots, masks)
+            result = self.decoder.forward(
+                self.lay_out(random, logits),
+                random.choice([slots, self.backend.tensor(slots)]),
+                None if masks is None else self.backend.tensor(masks),
+            )
+            for name in (*PER_TOKEN, "num_tokens"):
+                assert getattr(result, name).tolist() == getattr(expected, name).tolist(), name
+            self.check_ends(result, slots)
+
+    def make_positions(self, random, rows):
+        # Each dtype is one more build of the kernel.
+        dtypes = list(DTYPES.values()) if self.backend.kind == "cpu" else [torch.float32]
+        logits = self.make_logits(random, rows * (DRAFTS + 1), random.choice(dtypes))
+        return logits.view(rows, DRAFTS + 1, -1)
+
+    @rule(random=randoms)
+    def verify(self, random):
+        """The twin steps on for as long as the drafts, which are made up meanwhile, are right."""
+        slots = self.some_slots(random)
+        self.renew_twin(slots)
+        logits, going = self.make_positions(random, len(slots)), torch.tensor(slots)
+        drafts, steps = torch.zeros(len(slots), DRAFTS + 1, dtype=torch.int64), []
+        for depth in range(DRAFTS + 1):
+            steps.append(self.twin.step(logits[:, depth], going.tolist()))
+            for row, token in enumerate(steps[-1].token_ids.tolist()):
+                drafts[row, depth] = random.choice([token] * 4 + [-1, (token + 1) % self.vocab])
+            going[drafts[:, depth] != steps[-1].token_ids] = -1
+        drafts = self.backend.tensor(drafts[:, :DRAFTS])
+        result = self.decoder.verify(self.lay_out(random, logits), slots, drafts)
+        added = torch.stack([step.num_tokens for step in steps], 1) > 0
+        for name, filler in PER_TOKEN.items():
+            expected = torch.stack([getattr(step, name) for step in steps], 1)
+            expected[~added] = filler
+            assert getattr(result, name).tolist() == expected.tolist(), name
+        assert result.num_tokens.tolist() == added.sum(1).tolist()
+        self.check_ends(result, slots)
+
+    @precondition(lambda self: any(r.reason == oracle.NONE for r in self.requests.values()))
+    @rule(random=randoms)
+    def verify_by_rejection(self, random):
+        """Whatever is accepted or drawn, the oracle could have drawn it, with that log-prob."""
+        slot = random.choice([s for s, r in self.requests.items() if r.reason == oracle.NONE])
+        request, logits = self.requests[slot], self.make_positions(random, 1)
+        drafts = [random.choices(range(5), k=DRAFTS)]
+        probs = self.backend.tensor(torch.full((1, DRAFTS, self.vocab), 1 / self.vocab))
+        result = self.decoder.verify(self.lay_out(random, logits), [slot], drafts, probs)
+        for depth, row in enumerate(logits[0].float().numpy()):
+            token, log_prob = result.token_ids[0, depth].item(), result.log_probs[0, depth].item()
+            if request.fails(row):
+                request.reason = oracle.ERROR
+                break
+            assert token >= 0
+            assert request.distribution(row, slack=SLACK)[token] > 0
+            if request.params.logprobs is not None:
+                assert log_prob == pytest.approx(request.log_probs(row)[token], rel=1e-5, abs=1e-2)
+            request.append([token], log_prob)
+            if request.reason != oracle.NONE or [token] != drafts[0][depth : depth + 1]:
+                break
+        self.check_ends(result, [slot])
+
+    @invariant()
+    def outputs_are_the_oracles(self):
+        for slot, request in self.requests.items():
+            assert self.decoder.output_ids(slot) == request.output
+
+
+def test_any_sequence_of_calls_follows_the_oracle(backend):
+    run_state_machine_as_test(
+        lambda: Engine(backend),
+        settings=settings(
+            max_examples=backend.pick(emulated=15, cpu=25, gpu=25),
+            stateful_step_count=25,
+            derandomize=True,
+            deadline=None,
+            phases=[Phase.generate],  # the calls up to a failure are printed, and few
+            suppress_health_check=list(HealthCheck),
+        ),
+    )
