@@ -1,27 +1,16 @@
 """Stop strings across token boundaries, and what is held back while streaming."""
 
+import copy
 import itertools
 import os
+import pickle
 import random
 
 import pytest
 import torch
 
 from decoding.stop_strings import StopStrings
-
-
-class Pieces:
-    """A byte-level tokenizer. `strip` drops the first space, as SentencePiece does."""
-
-    def __init__(self, pieces, strip=False):
-        self.pieces = [p.encode() if isinstance(p, str) else p for p in pieces]
-        self.strip = strip
-
-    def decode(self, ids, skip_special_tokens):
-        pieces = [self.pieces[i] for i in ids]
-        kept = [p for p in pieces if not (skip_special_tokens and p == b"<s>")]
-        text = b"".join(kept).decode(errors="replace")
-        return text.removeprefix(" ") if self.strip else text
+from tests.support.tokenizers import Pieces
 
 
 def stream(pieces, stop, **options):
@@ -61,9 +50,110 @@ def test_spaces_survive_a_tokenizer_that_strips_the_first():
     assert helper.matched is None  # a match must lie wholly in the output
 
 
-def test_special_tokens_match_only_when_kept():
-    assert stream(["a", "<s>", "b"], "<s>")[0].text == "ab"
-    assert stream(["a", "<s>", "b"], "<s>", skip_special_tokens=False)[0].text == "a"
+@pytest.mark.parametrize(
+    ("stop", "options", "text", "matched"),
+    [
+        ("<s>", {}, "a\n", "<s>"),
+        ("<s>", {"skip_special_tokens": False}, "a\n", "<s>"),
+        ("<s>", {"include_stop": True}, "a\n<s>", "<s>"),
+        ("\n<s>", {}, "a", "\n<s>"),
+        ("<s>b", {}, "a\n", "<s>b"),
+        ("<s>x", {}, "a\nb", None),
+        (["<", "<s>"], {}, "a\n", "<s>"),
+        ("s", {}, "a\nb", None),  # only a part of its name
+        ("\nb", {}, "a", "\nb"),  # the text that the reader sees
+    ],
+)
+def test_a_special_token_matches_where_a_stop_spells_it_out(stop, options, text, matched):
+    helper, chunks = stream(["a\n", "<s>", "b"], stop, **options)
+    assert ("".join(chunks) + helper.flush(), helper.text, helper.matched) == (text, text, matched)
+
+
+@pytest.mark.parametrize(("least", "text"), [(0, "a"), (1, "a"), (2, "a.b"), (4, "a.b.c")])
+def test_no_stop_ends_an_output_that_is_not_longer_than_min_tokens(least, text):
+    helper, chunks = stream(["a", ".", "b", ".", "c", "."], ".", min_tokens=least)
+    assert ("".join(chunks), helper.matched) == (text, ".")
+
+
+def test_a_match_may_begin_before_min_tokens():
+    assert stream(["aE", "N", "D"], "END", min_tokens=2)[0].text == "a"
+
+
+THOUGHT = Pieces(["<t>", "</", "t>", "Q", ":", "x", "<s>"])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "output", "text"),
+    [
+        ([5], [0, 3, 4, 1, 2, 5, 3, 4], "<t>Q:</t>x"),
+        ([0, 5, 5, 5, 5, 5, 5], [3, 4, 1, 2, 3, 4], "Q:</t>"),  # the prompt opens the block
+        ([0, 1], [2, 3, 4], "t>"),
+        ([0, 1, 2], [5, 3, 4], "x"),  # and closes it
+        ([], [3, 0, 1, 2, 4, 0, 3, 4, 1, 2, 3, 4], "Q<t></t>:<t>Q:</t>"),
+        ([0], [1, 2, 4, 3, 4], "</t>:"),  # ">:" begins in the marker
+    ],
+)
+def test_no_stop_counts_inside_a_block_of_thinking(prompt, output, text):
+    helper = StopStrings(THOUGHT, ["Q:", ">:"], prompt, thinking_start=0, thinking_end=[1, 2])
+    assert (helper.push(output), helper.matched) == (text, "Q:")
+
+
+def test_thinking_streams_at_once_and_its_markers_may_be_special():
+    helper = StopStrings(THOUGHT, "Q:", thinking_start=6, thinking_end=6)
+    assert [helper.push(token) for token in (6, 3, 4, 6, 3, 4)] == ["", "Q", ":", "", "", ""]
+    assert helper.matched == "Q:"
+
+
+def counts(pieces, stop, **options):
+    helper = StopStrings(Pieces(pieces), stop, **options)
+    after = [(helper.push(token), helper.num_tokens)[1] for token in range(len(pieces))]
+    helper.flush()
+    return [*after, helper.num_tokens]
+
+
+def test_num_tokens_counts_the_tokens_whose_text_is_out():
+    snake = "🐍".encode()
+    assert counts(["a", "<s>", "b"], None) == [1, 2, 3, 3]
+    assert counts(["a", " E", "N", "x", "E"], "END") == [1, 1, 1, 4, 4, 5]
+    assert counts([b"a" + snake[:1], "<s>", snake[1:] + snake[:2], snake[2:]], None) == [
+        *(0, 0, 2, 4, 4)
+    ]
+
+
+def test_after_a_match_num_tokens_ends_with_the_last_that_gave_text():
+    snake = "🐍".encode()
+    assert counts(["a", "E", "ND", "b"], "END")[-1] == 1
+    assert counts(["a", "bE", "ND", "b"], "END")[-1] == 2
+    assert counts(["a", "E", "ND", "b"], "END", include_stop=True)[-1] == 3
+    assert counts([b"a" + snake[:1], snake[1:3], snake[3:]], "🐍")[-1] == 1
+    assert counts(["END"], "END")[-1] == 0
+
+
+@pytest.mark.parametrize(
+    "fork", [copy.copy, copy.deepcopy, lambda s: pickle.loads(pickle.dumps(s))]
+)
+def test_a_copy_is_an_independent_stream(fork):
+    tokenizer = Pieces(["a E", b"\xc3", b"\xa9", b"\xa8", "<t>", "</t>"])
+    first = StopStrings(tokenizer, ["Eé", "a Eè<"], thinking_start=4, thinking_end=5)
+    first.push([0, 1])
+    second = fork(first)
+    second.push([3, 4, 0, 1, 2])
+    first.push(2)
+    assert (first.text, first.matched, first.num_tokens) == ("a ", "Eé", 1)
+    assert (second.text, second.matched, second.num_tokens) == ("a Eè<t>a Eé", None, 7)
+
+
+def test_a_deep_copy_shares_the_tokenizer():
+    tokenizer = Pieces(["a"])
+    copy.deepcopy([StopStrings(tokenizer)])[0].push(0)
+    assert tokenizer.decoded > 0
+
+
+def test_a_long_stop_is_held_back_whole_among_thousands():
+    stops = ["a" * 50_000 + "b", *(f"a{number}" for number in range(5000))]
+    helper = StopStrings(Pieces(["a" * 100, "b"]), stops)
+    assert helper.push([0] * 600) == "a" * 10_000
+    assert (helper.push(1), helper.matched) == ("", stops[0])
 
 
 def test_result_does_not_depend_on_the_tokenisation():
@@ -82,10 +172,26 @@ def test_result_does_not_depend_on_the_tokenisation():
         assert "".join(chunks) + helper.flush() == helper.text == expected
 
 
-@pytest.mark.parametrize(("stop", "error"), [("", ValueError), (["a", 7], TypeError)])
-def test_bad_stop_is_refused(stop, error):
-    with pytest.raises(error, match="stop"):
-        StopStrings(Pieces([]), stop)
+@pytest.mark.parametrize(
+    ("arguments", "error", "cause"),
+    [
+        ({"stop": ""}, ValueError, "stop holds an empty string"),
+        ({"stop": ["a", 7]}, TypeError, "stop must hold strings"),
+        ({"stop": itertools.repeat("ab")}, ValueError, "more than 100,000 characters"),
+        ({"min_tokens": -1}, ValueError, "min_tokens"),
+        ({"thinking_end": [1]}, ValueError, "thinking_start"),
+    ],
+)
+def test_a_bad_argument_is_refused(arguments, error, cause):
+    with pytest.raises(error, match=cause):
+        StopStrings(Pieces([]), **arguments)
+
+
+def test_padding_is_refused_and_changes_nothing():
+    helper = StopStrings(Pieces(["a", "b"]))
+    with pytest.raises(ValueError, match="not -1"):
+        helper.push([0, -1])
+    assert (helper.push(1), helper.num_tokens) == ("b", 1)
 
 
 @pytest.mark.model
