@@ -1,7 +1,9 @@
 """Beam search: a loop around the model, with the decoder choosing the beams."""
 
+import contextlib
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 from decoding.hf import decoder_cache as decoders
 from decoding.hf import settings
 from decoding.hf.call import Call
-from decoding.hf.sampling import refuse_failed, run_all
+from decoding.hf.sampling import NoTokenError, refuse_failed, run_all
 from decoding.layers.base import BaseSamplingLayer, LayerFactory
 from decoding.result import Beam, DecodeResult, FinishReason
 
@@ -19,6 +21,18 @@ _TRACES = {
     "output_attentions": ("attentions", "decoder_attentions", "cross_attentions"),
     "output_hidden_states": ("hidden_states", "decoder_hidden_states"),
 }
+
+
+class SearchRefused(ValueError):
+    """The decoder does not take this search's settings, such as its number of beams."""
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise SearchRefused(f"decoding.hf cannot run this search: {error}") from error
 
 
 class GivenScoresLayer(BaseSamplingLayer):
@@ -31,23 +45,24 @@ class GivenScoresLayer(BaseSamplingLayer):
         logits.copy_(self.scores[slots.clamp(max=len(self.scores) - 1)])
 
 
-def _refuse_unsupported(call: Call) -> None:
+def unsupported(call: Call, loop_arguments: Mapping[str, Any]) -> str | None:
+    """A setting of this search that the decoder cannot honour, if there is one."""
     known = ("MaxLengthCriteria", "EosTokenCriteria", "MaxTimeCriteria")
-    names = [name for name, value in call.loop_arguments.items() if value is not False]
+    names = [name for name, value in loop_arguments.items() if value not in (None, False)]
     names += [
         f"stopping_criteria ({type(c).__name__})"
         for c in call.criteria
         if call.kind(c) not in known
     ]
-    if names := names + ["low_memory"] * bool(call.config.low_memory):
-        raise ValueError(f"decoding.hf.generate cannot honour {names[0]} with num_beams")
+    if call.config.low_memory:
+        names.append("low_memory")
+    return f"{names[0]} with num_beams" if names else None
 
 
 class BeamSearch:
     """One call. The model's rows are sorted by score, as in transformers; the slots are not."""
 
     def __init__(self, call: Call, input_ids: Tensor, layers: Sequence[LayerFactory]) -> None:
-        _refuse_unsupported(call)
         self._call, self._prompts, self._layers = call, input_ids, layers
         self._traces: dict[str, tuple[Any, ...]] = defaultdict(tuple)
         self._parents: list[Tensor] = []
@@ -56,35 +71,58 @@ class BeamSearch:
     def _wants(self, flag: str) -> bool:
         return bool(self._call.config.return_dict_in_generate and getattr(self._call.config, flag))
 
-    def _start(self, logits: Tensor, mask: Tensor | None) -> None:
-        call, (rows, vocab), width = self._call, logits.shape, self._prompts.shape[1]
-        division = settings.from_config(call, vocab, width)
-        layers = self._layers
+    def _start(self, input_ids: Tensor, logits: Tensor, mask: Tensor | None) -> Tensor | None:
+        """Set the decoder up. Returns the first scores, if the processors are to run in torch."""
+        call, vocab, scores = self._call, logits.shape[1], None
+        with _refusing():
+            division = settings.from_config(call, vocab, input_ids)
         if division.first or call.config.renormalize_logits or self._wants("output_scores"):
-            # Then all the processors run in torch, which keeps their order.
-            division = settings.from_config(call._replace(processors=[]), vocab, width)
-            layers = [GivenScoresLayer, *layers]
-        [params] = division.params
-        each = [params.model_copy(update={"max_tokens": call.config.max_length - width, "seed": 0})]
-        self._decoder = decoders.take(call.model, logits, each, call.config.max_length, layers)
-        mask = mask if division.without_padding else None
-        self._decoder.setup(
-            list(range(rows)), each[0], settings.prompts_of(self._prompts, mask, vocab)
-        )
+            # Then all of them do, which keeps their order.
+            scores = self._process(input_ids, logits)
+            vocab = max(vocab, scores.shape[1])
+            division = settings.from_config(call._replace(processors=[]), vocab, input_ids)
+            self._layers = [GivenScoresLayer, *self._layers]
+        rows, longest = len(input_ids), call.config.max_length
+        update = {"max_tokens": longest - input_ids.shape[1], "seed": 0}
+        prompts = settings.prompts_of(input_ids, mask if division.without_padding else None, vocab)
+        with _refusing():
+            params = division.params[0].model_copy(update=update)
+            self._decoder = decoders.take(
+                call.model, (rows, vocab), logits.device, [params], longest, self._layers
+            )
+            self._decoder.setup(list(range(rows)), params, prompts)
+        self._given = next((x for x in self._decoder.layers if type(x) is GivenScoresLayer), None)
         self._slots = self._row_of_slot = torch.arange(rows, device=logits.device)
         self._first_slots = self._slots[:: params.beam_width, None]
+        return scores
 
-    def _step(self, input_ids: Tensor, logits: Tensor) -> DecodeResult:
+    def _process(self, input_ids: Tensor, logits: Tensor) -> Tensor:
+        scores = run_all(self._call.processors, input_ids, logits.float().log_softmax(1))
+        if self._wants("output_scores"):
+            self._traces["scores"] += (scores,)
+        return scores
+
+    def _forward_given(self, scores: Tensor) -> DecodeResult:
+        assert self._given is not None
+        missing = self._decoder.capacity.vocab_size - scores.shape[1]
+        if missing < 0:
+            raise SearchRefused("decoding.hf cannot run a search whose scores grow wider")
+        scores = torch.nn.functional.pad(scores.float(), (0, missing), value=-math.inf)
+        self._given.scores = scores[self._row_of_slot]
+        result = self._decoder.forward(torch.zeros_like(scores), self._slots)
+        self._given.scores = None
+        return result
+
+    def _step(self, input_ids: Tensor, logits: Tensor, mask: Tensor | None) -> DecodeResult:
         """Advance the decoder, and note each new row's token and the row that it continues."""
-        given = next((x for x in self._decoder.layers if isinstance(x, GivenScoresLayer)), None)
-        if given:
-            scores = run_all(self._call.processors, input_ids, logits.float().log_softmax(1))
-            given.scores = scores[self._row_of_slot]
-            if self._wants("output_scores"):
-                self._traces["scores"] += (scores,)
-        result = self._decoder.forward(logits[self._row_of_slot], self._slots)
-        if given:
-            given.scores = None
+        if not self._tokens:
+            scores = self._start(input_ids, logits, mask)
+        else:
+            scores = self._process(input_ids, logits) if self._given else None
+        if scores is None:
+            result = self._decoder.forward(logits[self._row_of_slot], self._slots)
+        else:
+            result = self._forward_given(scores)
         assert result.parents is not None
         sums = result.cum_log_probs.view(len(self._first_slots), -1)
         order = sums.argsort(dim=1, descending=True, stable=True)
@@ -125,10 +163,9 @@ class BeamSearch:
                 outputs, model_kwargs, is_encoder_decoder=model.config.is_encoder_decoder
             )
             logits = outputs.logits[:, -1].to(input_ids.device)
-            if not self._tokens:
-                self._start(logits, mask)
+            logits = logits.float() if logits.dtype == torch.float64 else logits
             self._trace(outputs, logits)
-            result = self._step(input_ids, logits)
+            result = self._step(input_ids, logits, mask)
             del outputs, logits
             input_ids = torch.cat([input_ids[self._parents[-1]], self._tokens[-1][:, None]], 1)
             cache = self._reorder_cache(model_kwargs)
@@ -146,10 +183,13 @@ class BeamSearch:
         config, rows = self._call.config, len(self._prompts)
         count, best = config.num_return_sequences, []
         for first in range(0, rows, config.num_beams):
-            beams = self._decoder.beams(first) + [_NOT_FOUND] * count
+            beams = self._decoder.beams(first)
+            if len(beams) < count and self._call.installed:  # stock fills up with dead beams
+                raise NoTokenError(f"the settings leave fewer than {count} sequences")
+            beams = beams + [_NOT_FOUND] * count
             best += [(first, beam) for beam in beams[:count]]
         self._decoder.release(list(range(rows)))
-        decoders.give_back(self._call.model, self._decoder)
+        decoders.give_back(self._call.model, self._decoder, self._layers)
         return best
 
     def _ancestries(self, best: list[tuple[int, Beam]]) -> list[list[int]]:

@@ -1,7 +1,11 @@
-"""What transformers' `generate` knows of a call, and does not pass to a `custom_generate`."""
+"""What transformers knows of a call of `generate`, and does not pass to the loop that decodes."""
 
 import inspect
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
 from typing import Any, NamedTuple
+
+from decoding.hf.patch import defining_class
 
 # The settings that select a way of decoding which this library does not offer through `generate`.
 _OTHER_MODES = {
@@ -20,7 +24,7 @@ _OTHER_MODES = {
 
 
 class Call(NamedTuple):
-    """One call of `model.generate`."""
+    """One entry into transformers' sampling loop or beam search."""
 
     model: Any
     config: Any
@@ -28,48 +32,89 @@ class Call(NamedTuple):
     criteria: list[Any]
     own: set[int]
     """The `id` of each processor and criterion that the caller has passed."""
+    from_config: bool
+    """Whether the other processors are known to do just what the config says."""
     arguments: dict[str, Any]
     """The keyword arguments that the caller has given a value."""
     limited: bool
     """Whether a length limit was set, by the caller or by the model's config."""
-    loop_arguments: dict[str, Any]
-    """`streamer` and `synced_gpus`, as transformers' own loop would get them."""
+    installed: bool = False
+    """Whether the caller wrote the call for stock `generate`, whose results must then stay."""
 
     def kind(self, item: Any) -> str | None:
         """The class name of a processor or criterion that transformers has made from the config."""
         return None if id(item) in self.own else type(item).__name__
 
 
-def _locals_of_generate(processors: Any) -> dict[str, Any]:
-    frame = inspect.currentframe()
+def callers(*names: str) -> Iterator[dict[str, Any]]:
+    """The variables of the running functions that have one of these names, innermost first."""
+    frame: FrameType | None = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "generate" and (
-            frame.f_locals.get("prepared_logits_processor", frame) is processors
-        ):
-            return dict(frame.f_locals)
-    raise TypeError(
-        "decoding.hf.generate must be called by transformers 5.17 or later: "
-        "model.generate(..., custom_generate=decoding.hf.generate)"
-    )
+        if frame.f_code.co_name in names or frame.f_code.co_qualname in names:
+            yield frame.f_locals
 
 
-def current_call(model: Any, config: Any, processors: Any, criteria: Any) -> Call:
-    """Read the call from the stack, the only place that has its streamer or its assistant."""
-    given = _locals_of_generate(processors)
-    mode = given["generation_mode"].value
-    if mode not in ("greedy_search", "sample", "beam_search"):
-        settings = vars(config) | {"assistant_model": given["assistant_model"]}
-        names = " with ".join(name for name in _OTHER_MODES.get(mode, ()) if settings.get(name))
-        raise ValueError(f"decoding.hf.generate cannot honour {names or 'this call'} ({mode})")
+def locals_of_generate(processors: Any) -> dict[str, Any] | None:
+    """The variables of the `generate` that has made these processors, if it is transformers'."""
+    for given in callers("GenerationMixin.generate", "DiaGenerationMixin._main_generate_loop"):
+        if given.get("prepared_logits_processor") is processors:
+            return dict(given)
+    return None
+
+
+def pipeline_defaults() -> dict[str, Any]:
+    """What the running pipeline, if any, passes to `generate` though its user did not."""
+    for given in callers("Pipeline.forward"):
+        pipeline, passed = given["self"], given["forward_params"]
+        if (config := getattr(pipeline, "_default_generation_config", None)) is None:
+            break
+        named = {*passed, *(passed.get("generate_kwargs") or ())}
+        named |= {*getattr(pipeline, "_generate_kwargs", ())}
+        named |= {*pipeline.model.generation_config.to_diff_dict()}
+        return {name: value for name, value in config.to_diff_dict().items() if name not in named}
+    return {}
+
+
+def other_mode(config: Any, mode: Any, assistant: Any) -> str | None:
+    """The settings that select `mode`, unless it is one that this library serves."""
+    if mode.value in ("greedy_search", "sample", "beam_search"):
+        return None
+    settings = vars(config) | {"assistant_model": assistant is not None}
+    names = " with ".join(name for name in _OTHER_MODES.get(mode.value, ()) if settings.get(name))
+    return f"{names or 'this call'} ({mode.value})"
+
+
+def own_loop(model: Any, name: str = "_sample") -> type | None:
+    """The class that gives a model a loop of its own, which may draw in ways that we cannot see."""
+    cls = defining_class(type(model), name)
+    # CSM's loop draws its first codebook as the usual one does.
+    return None if cls.__name__ in ("GenerationMixin", "CsmGenerationMixin") else cls
+
+
+def _is_stock(model: Any, name: str) -> bool:
+    return defining_class(type(model), name).__name__ == "GenerationMixin"
+
+
+def read_call(model: Any, config: Any, processors: Any, criteria: Any, given: Any) -> Call:
+    """`given` has the variables of `generate`, or as much of them as is known."""
+    defaults = pipeline_defaults()
+    arguments: Mapping[str, Any] = given["kwargs"]
+    limited = not given["has_default_max_length"]
+    if config.max_new_tokens is not None:
+        limited = config.max_new_tokens != defaults.get("max_new_tokens")
     return Call(
         model,
         config,
         list(processors),
         list(criteria),
         own={id(item) for item in (*given["logits_processor"], *given["stopping_criteria"])},
-        arguments={name: value for name, value in given["kwargs"].items() if value is not None},
-        limited=not given["has_default_max_length"] or config.max_new_tokens is not None,
-        loop_arguments=model._extract_generation_mode_kwargs(
-            None, {}, given["synced_gpus"], None, given["streamer"]
-        ),
+        from_config="prepared_logits_processor" in given
+        and _is_stock(model, "_get_logits_processor")
+        and _is_stock(model, "_sample"),
+        arguments={k: x for k, x in arguments.items() if x is not None and k not in defaults},
+        limited=limited,
     )
+
+
+Loop = Callable[..., Any]
+"""A model's `_sample`, with its `streamer` and `synced_gpus` already given."""

@@ -1,21 +1,22 @@
 """Keeps a decoder beside each model between calls, since building one takes many steps' time."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+import torch
 
 from decoding.capacity import Capacity
 from decoding.decoder import DynamicDecodeLayer
 from decoding.layers.base import LayerFactory
 from decoding.params import SamplingParams
 
-_LONGEST = 1 << 24  # the limit of `max_seq_len`
-_idle: "weakref.WeakKeyDictionary[Any, DynamicDecodeLayer]" = weakref.WeakKeyDictionary()
+LONGEST = 1 << 24  # the limit of `max_seq_len`
+_Kept = tuple[DynamicDecodeLayer, tuple[LayerFactory, ...]]
+_idle: "weakref.WeakKeyDictionary[Any, _Kept]" = weakref.WeakKeyDictionary()
 
 
-def _needs(params: Sequence[SamplingParams]) -> dict[str, int]:
+def needs_of(params: Sequence[SamplingParams]) -> dict[str, int]:
     """The capacity that these requests need, where it is more than the default."""
     each = [
         {
@@ -32,37 +33,52 @@ def _needs(params: Sequence[SamplingParams]) -> dict[str, int]:
     return {name: n for name, n in needs.items() if n > Capacity.model_fields[name].default}
 
 
+def is_enough(decoder: DynamicDecodeLayer, needs: Mapping[str, int]) -> bool:
+    return all(getattr(decoder.capacity, name) >= n for name, n in needs.items())
+
+
+def build(
+    vocab: int, device: torch.device, needs: Mapping[str, int], layers: Sequence[LayerFactory] = ()
+) -> DynamicDecodeLayer:
+    # Powers of two, so that calls of growing size seldom build and compile again.
+    sizes: dict[str, Any] = {name: 1 << (n - 1).bit_length() for name, n in needs.items()}
+    with torch.inference_mode(False):  # a later call may run outside that mode
+        return DynamicDecodeLayer(
+            vocab_size=vocab,
+            device=device,
+            layers=layers,
+            max_logprobs=0,
+            max_draft_tokens=0,
+            **sizes,
+        )
+
+
 def take(
     model: Any,
-    logits: Tensor,
+    shape: tuple[int, int],
+    device: torch.device,
     params: Sequence[SamplingParams],
     length: int,
     layers: Sequence[LayerFactory],
 ) -> DynamicDecodeLayer:
     """A decoder for these requests, of up to `length` tokens. No other call has it meanwhile."""
-    if length >= _LONGEST:
-        raise ValueError(
-            f"max_new_tokens or max_length allows {length} tokens; a decoder holds fewer than "
-            f"{_LONGEST}"
-        )
-    rows, vocab = logits.shape
-    needs = {"max_batch_size": rows, "max_seq_len": length + 1, **_needs(params)}
-    kept = _idle.pop(model, None)
+    rows, vocab = shape
+    needs = {"max_batch_size": rows, "max_seq_len": length + 1, **needs_of(params)}
+    kept, its_layers = _idle.pop(model, (None, ()))
     if (
         kept is not None
-        and (kept.device, kept.capacity.vocab_size, kept._added)
-        == (logits.device, vocab, (*layers,))
+        and (kept.device, kept.capacity.vocab_size, its_layers) == (device, vocab, (*layers,))
         and (kept.capacity.max_beam_width > 1) == ("max_beam_width" in needs)
-        and all(getattr(kept.capacity, name) >= n for name, n in needs.items())
+        and is_enough(kept, needs)
     ):
         return kept
-    # Powers of two, so that calls of growing size seldom build and compile again.
-    sizes: dict[str, Any] = {name: 1 << (n - 1).bit_length() for name, n in needs.items()}
-    return DynamicDecodeLayer(
-        vocab_size=vocab, device=logits.device, layers=layers, max_logprobs=0, **sizes
-    )
+    return build(vocab, device, needs, layers)
 
 
-def give_back(model: Any, decoder: DynamicDecodeLayer) -> None:
+def give_back(model: Any, decoder: DynamicDecodeLayer, layers: Sequence[LayerFactory]) -> None:
     """Keep a decoder whose work has ended, for as long as the model lives."""
-    _idle[model] = decoder
+    _idle[model] = decoder, tuple(layers)
+
+
+def forget(model: Any) -> None:
+    _idle.pop(model, None)

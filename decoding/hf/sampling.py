@@ -9,12 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from decoding.decoder import DynamicDecodeLayer
 from decoding.hf import decoder_cache as decoders
+from decoding.hf import scores as reported
 from decoding.hf import settings
-from decoding.hf.call import Call
+from decoding.hf.call import Call, Loop
+from decoding.hf.rows import Rows, per_row
 from decoding.layers.base import LayerFactory
 from decoding.params import SamplingParams
 from decoding.result import DecodeResult, FinishReason
+
+NO_TOKEN = "the logits hold a NaN, or the settings ban every token"
+
+
+class NoTokenError(RuntimeError):
+    """Some rows have finished with `ERROR`."""
 
 
 def run_all(processors: Sequence[Any], input_ids: Tensor, logits: Tensor) -> Tensor:
@@ -25,17 +34,28 @@ def run_all(processors: Sequence[Any], input_ids: Tensor, logits: Tensor) -> Ten
 
 def refuse_failed(reasons: Tensor, what: str) -> None:
     if failed := [row for row, why in enumerate(reasons.tolist()) if why == FinishReason.ERROR]:
-        raise RuntimeError(
-            f"no token could be chosen for the {what} {failed}: the logits hold a NaN, or the "
-            "settings ban every token"
-        )
+        raise NoTokenError(f"no token could be chosen for the {what} {failed}: {NO_TOKEN}")
+
+
+def _limits(call: Call) -> list[Any]:
+    return [c for c in call.criteria if type(c).__name__ == "MaxLengthCriteria"]
+
+
+def max_length_of(call: Call) -> int:
+    """A length that no sequence of the call will pass."""
+    return int(min((c.max_length for c in _limits(call)), default=decoders.LONGEST))
 
 
 class _Criteria(list[Any]):
-    """Stands in for a `StoppingCriteriaList`. The loop pads if an item has an `eos_token_id`."""
+    """Stands in for a `StoppingCriteriaList`.
+
+    The loop pads if an item has an `eos_token_id`, and CSM's lowers the length limits in it.
+    """
 
     def __init__(self, sampling: "Sampling") -> None:
-        super().__init__([SimpleNamespace(eos_token_id=None)] * sampling.pads)
+        super().__init__(sampling.limits)
+        if sampling.pads:
+            self.append(SimpleNamespace(eos_token_id=None))
         self.max_length, self._sampling = sampling.max_length, sampling
 
     def __call__(self, input_ids: Tensor, scores: Any) -> Tensor:
@@ -43,26 +63,27 @@ class _Criteria(list[Any]):
 
 
 class Sampling:
-    """One call. The loop is told to be greedy, and is shown scores that single out our tokens."""
+    """One loop. It is told to be greedy, and is shown scores that single out our tokens."""
+
+    _decoder: DynamicDecodeLayer
 
     def __init__(
         self,
         call: Call,
         input_ids: Tensor,
+        rows: Rows,
         params: list[SamplingParams] | None,
         seeds: list[int] | None,
         layers: Sequence[LayerFactory],
         mask: Tensor | None,
     ) -> None:
-        self._call, self._input_ids, self._mask = call, input_ids, mask
+        self._call, self._input_ids, self._rows, self._mask = call, input_ids, rows, mask
         self._params, self._seeds, self._layers = params, seeds, layers
         config = call.config
-        built_in = ("EosTokenCriteria", "MaxLengthCriteria")
-        self._criteria = [c for c in call.criteria if call.kind(c) not in built_in]
-        self.max_length = max(getattr(c, "max_length", 0) or 0 for c in call.criteria)
-        if "MaxLengthCriteria" in map(call.kind, call.criteria):
-            self.max_length = config.max_length
-        if params and not call.limited:
+        self.limits, self.max_length = _limits(call), max_length_of(call)
+        others = [c for c in call.criteria if c not in self.limits]
+        self._criteria = [c for c in others if call.kind(c) != "EosTokenCriteria"]
+        if params and not call.limited and all(map(call.kind, self.limits)):
             self._let_params_set_the_length(params)
         self.pads = any(hasattr(c, "eos_token_id") for c in call.criteria) or (
             len(input_ids) > 1
@@ -72,6 +93,10 @@ class Sampling:
             raise ValueError("rows may end at different steps, so generate needs a pad_token_id")
         wants_scores = config.return_dict_in_generate and config.output_scores
         self._scores: tuple[Tensor, ...] | None = () if wants_scores else None
+        # Stock's greedy search takes any row: it chooses the first NaN, or 0 if all are banned.
+        self._takes_any_row = call.installed and params is None and not config.do_sample
+        self._first = settings.torch_only(call, self._params)
+        self._slots = torch.arange(len(input_ids), device=input_ids.device)
         self._result: DecodeResult | None = None
 
     def _let_params_set_the_length(self, params: list[SamplingParams]) -> None:
@@ -86,66 +111,110 @@ class Sampling:
         self._params = [
             p.model_copy(update={"max_tokens": p.max_tokens or default}) for p in params
         ]
-        self.max_length = width + longest
+        self.max_length = self.limits[0].max_length = width + longest
 
-    def run(self, model_kwargs: dict[str, Any]) -> Any:
+    def run(self, loop: Loop, model_kwargs: dict[str, Any]) -> Any:
         call, config = self._call, copy.copy(self._call.config)
         config.do_sample = config.output_scores = False
-        output = call.model._sample(
+        output = loop(
             self._input_ids,
             logits_processor=self._choose,
             stopping_criteria=_Criteria(self),
             generation_config=config,
-            **call.loop_arguments,
             **model_kwargs,
         )
         assert self._result is not None
         self._decoder.release(list(range(len(self._slots))))
         refuse_failed(self._result.finish_reasons, "sequences")
-        decoders.give_back(call.model, self._decoder)
+        decoders.give_back(call.model, self._decoder, self._layers)
         if self._scores is None:
             return output
-        steps = output.sequences.shape[1] - self._input_ids.shape[1]  # the loop may run ahead
+        steps = len(self._scores)
+        if output.sequences.dim() == 2:  # the usual loop may run a step ahead
+            steps = output.sequences.shape[1] - self._input_ids.shape[1]
         return type(output)(**output, scores=self._scores[:steps])
 
-    def _start(self, logits: Tensor) -> None:
-        """Only the first logits tell the size of the vocabulary for every kind of model."""
-        call, (rows, vocab) = self._call, logits.shape
-        if self._params is None:
-            self._division = settings.from_config(call, vocab, self._input_ids.shape[1])
-        else:
-            self._division = settings.from_params(call, self._params, vocab)
-        params = settings.per_row(self._division.params, self._seeds, rows)
-        mask = self._mask if self._division.without_padding else None
-        self._decoder = decoders.take(call.model, logits, params, self.max_length, self._layers)
-        prompts = settings.prompts_of(self._input_ids, mask, vocab)
-        self._decoder.setup(list(range(rows)), params, prompts)
-        self._slots = torch.arange(rows, device=logits.device)
+    def _set_up(self, division: settings.Division, vocab: int) -> None:
+        """Give the rows to a decoder, from the one that has served them so far, if any."""
+        slots = list(range(len(self._slots)))
+        params, outputs = per_row(division.params, self._seeds, self._rows), None
+        if self._result is not None:
+            outputs = [self._decoder.output_ids(slot) for slot in slots]
+        model, shape, device = self._call.model, (len(slots), vocab), self._slots.device
+        decoder = decoders.take(model, shape, device, params, self.max_length, self._layers)
+        prompts = None
+        if self._input_ids.dim() == 2:  # not frames of several codebooks
+            mask = self._mask if division.without_padding else None
+            prompts = settings.prompts_of(self._input_ids, mask, vocab)
+        decoder.setup(slots, params, prompts, outputs)
+        self._decoder, self._division, self._row_params = decoder, division, params
 
-    def _choose(self, input_ids: Tensor, logits: Tensor) -> Tensor:
-        if self._result is None:
-            self._start(logits)
-        logits = run_all(self._division.first, input_ids, logits)
+    def _start(self, vocab: int) -> None:
+        """Only the scores tell the size of the vocabulary for every kind of model."""
+        call, prompts = self._call, self._input_ids
+        if self._params is not None:
+            self._set_up(settings.from_params(call, self._params, vocab), vocab)
+            return
+        try:
+            self._set_up(settings.from_config(call, vocab, prompts), vocab)
+        except ValueError:  # a value that only transformers takes, such as a bias of +inf
+            self._call = call._replace(from_config=False)
+            self._set_up(settings.from_config(self._call, vocab, prompts), vocab)
+
+    def _as_logits(self, scores: Tensor) -> Tensor:
+        """Scores of any dtype and shape that the loop would take, as the decoder takes them."""
+        if scores.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            scores = scores.double()
+            if self._params is None:  # only filters follow, so spend the digits near the best
+                scores = scores - scores.amax(-1, keepdim=True).nan_to_num(0, 0, 0)
+            scores = scores.float()
+        if self._takes_any_row:
+            scores = scores.nan_to_num(math.inf, math.inf, -math.inf)
+        if missing := self._decoder.capacity.vocab_size - scores.shape[-1]:
+            scores = torch.nn.functional.pad(scores, (0, missing), value=-math.inf)
+        return scores if scores.shape[:-1] == self._slots.shape else self._broadcast(scores)
+
+    def _broadcast(self, scores: Tensor) -> Tensor:
+        rows = len(self._slots)
+        if scores.dim() > 2 or scores.numel() != scores.shape[-1]:
+            raise ValueError(f"the processors gave scores {list(scores.shape)} for {rows} rows")
+        return scores.expand(rows, -1)
+
+    def _choose(self, input_ids: Tensor, raw: Tensor) -> Tensor:
+        scores = run_all(self._first, input_ids, raw)
+        if self._result is None or scores.shape[-1] > self._decoder.capacity.vocab_size:
+            self._start(max(raw.shape[-1], scores.shape[-1]))
+            self._result = None
+        scores = run_all(self._division.first[len(self._first) :], input_ids, scores)
+        logits, edited = self._as_logits(scores), None
+        if self._scores is not None and self._params is not None:
+            edited = reported.before_top_k(self._decoder, logits, self._slots)
         result = self._result = self._decoder.forward(
             logits, self._slots, return_probs=self._scores is not None, out=self._result
         )
         if self._scores is not None:
-            self._scores += (self._scores_of(input_ids, logits, result),)
+            self._scores += (self._scores_of(input_ids, scores, edited, result),)
         chosen = torch.zeros(logits.shape, dtype=torch.uint8, device=logits.device)
         return chosen.scatter_(1, result.token_ids[:, None], 1)
 
-    def _scores_of(self, input_ids: Tensor, logits: Tensor, result: DecodeResult) -> Tensor:
+    def _scores_of(
+        self, input_ids: Tensor, scores: Tensor, edited: Tensor | None, result: DecodeResult
+    ) -> Tensor:
         """What stock `generate` reports, but cut where the decoder has cut."""
         assert result.probs is not None
         drew, replaced = result.num_tokens[:, None] > 0, self._division.replaced
         filters = [p for p in replaced if type(p).__name__ in settings.FILTERS]
-        scores = run_all([p for p in replaced if p not in filters], input_ids, logits)
-        if self._params is not None:
-            scores = torch.where(drew, result.probs.log(), scores)
+        scores = run_all([p for p in replaced if p not in filters], input_ids, scores)
+        width = scores.shape[-1]
+        if edited is not None:
+            log_probs = reported.log_probs(edited, result.probs, self._row_params)
+            scores = torch.where(drew, log_probs[:, :width], scores)
         elif filters:
-            kept = scores.masked_fill(result.probs == 0, -math.inf)
-            scores = torch.where(drew, kept, run_all(filters, input_ids, scores))
-        return scores.log_softmax(1) if self._call.config.renormalize_logits else scores
+            every_row = scores.expand(len(drew), -1)
+            kept = reported.kept(every_row, result.probs[:, :width], self._row_params)
+            cut = scores.masked_fill(~kept, -math.inf)
+            scores = torch.where(drew, cut, run_all(filters, input_ids, scores))
+        return scores.log_softmax(-1) if self._call.config.renormalize_logits else scores
 
     def finished(self, input_ids: Tensor) -> Tensor:
         """Which rows have ended with the token that was just added."""
@@ -155,4 +224,6 @@ class Sampling:
             done = done | criterion(input_ids, self._scores)
         if self._criteria and self.pads:  # those rows go on with padding, so draw no more for them
             self._slots = self._slots.masked_fill(done & ~ended, -1)
-        return torch.ones_like(done) if input_ids.shape[1] >= self.max_length else done
+        if any(input_ids.shape[1] >= limit.max_length for limit in self.limits):
+            return torch.ones_like(done)
+        return done

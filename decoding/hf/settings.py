@@ -1,10 +1,11 @@
 """Shares a call's work between the decoder and the logits processors that it cannot replace."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from decoding.capacity import Capacity
 from decoding.hf.call import Call
 from decoding.params import SamplingParams
 
@@ -17,7 +18,8 @@ FILTERS = {
     "EtaLogitsWarper": "eta_cutoff",
 }
 _PENALTY = "RepetitionPenaltyLogitsProcessor"
-_SAMPLING = FILTERS | {"TemperatureLogitsWarper": "temperature", _PENALTY: "repetition_penalty"}
+WARPERS = FILTERS | {"TemperatureLogitsWarper": "temperature"}
+_SAMPLING = WARPERS | {_PENALTY: "repetition_penalty"}
 # Each processor that a layer can replace, and the setting that it was made from.
 _REPLACEABLE = _SAMPLING | {
     "SequenceBiasLogitsProcessor": "sequence_bias",
@@ -27,7 +29,7 @@ _REPLACEABLE = _SAMPLING | {
     "MinNewTokensLengthLogitsProcessor": "min_new_tokens",
     "SuppressTokensLogitsProcessor": "suppress_tokens",
 }
-_GIVE_WAY = _SAMPLING | {"TopHLogitsWarper": "top_h"}  # to the caller's `params`
+GIVE_WAY = _SAMPLING | {"TopHLogitsWarper": "top_h"}  # to the caller's `params`
 _BEAM_FIELDS = ("beam_width", "length_penalty", "early_stopping", "beam_diversity_rate", "n_best")
 
 
@@ -42,18 +44,36 @@ class Division(NamedTuple):
 
 def end_ids(call: Call, vocab: int) -> list[int]:
     """The config's end ids, unless the caller's own criterion has taken their place."""
-    if "EosTokenCriteria" not in map(call.kind, call.criteria):
-        return []
-    return [token for token in call.config._eos_token_tensor.tolist() if 0 <= token < vocab]
+    criteria = [c for c in call.criteria if call.kind(c) == "EosTokenCriteria"]
+    return [t for c in criteria for t in c.eos_token_id.flatten().tolist() if 0 <= t < vocab]
 
 
-def _can_replace(call: Call, processor: Any, ends: list[int], vocab: int, width: int) -> bool:
-    """Whether a layer does just what this processor does, after a prompt of `width` tokens."""
-    name = _REPLACEABLE.get(call.kind(processor) or "")
+def torch_only(call: Call, params: list[SamplingParams] | None) -> list[Any]:
+    """The start of `Division.first`, up to the last processor that may change the scores' shape."""
+    first = _processors(call) if params is None else _beside_params(call)
+    while first and call.kind(first[-1]) in _REPLACEABLE:
+        first.pop()
+    return first
+
+
+def _processors(call: Call) -> list[Any]:
+    """All but the one that only normalises, which changes no choice."""
+    return [p for p in call.processors if call.kind(p) != "LogitNormalization"]
+
+
+def _beside_params(call: Call) -> list[Any]:
+    return [p for p in _processors(call) if call.kind(p) not in GIVE_WAY]
+
+
+def _can_replace(call: Call, processor: Any, ends: list[int], vocab: int, prompts: Tensor) -> bool:
+    """Whether a layer does just what this processor does, after these prompts."""
+    name = _REPLACEABLE.get(call.kind(processor) or "") if call.from_config else None
     if name == "sequence_bias":
         return all(len(tokens) == 1 for tokens in processor.sequence_bias)
+    if name == "no_repeat_ngram_size":  # transformers lets one image placeholder match another
+        return bool(((prompts >= 0) & (prompts < vocab)).all())
     if name == "bad_words_ids":  # transformers overlooks a word that is longer than the sequence
-        return bool(ends) and max(map(len, call.config.bad_words_ids)) <= width
+        return bool(ends) and max(map(len, call.config.bad_words_ids)) <= prompts.shape[1]
     if name == "suppress_tokens":
         return all(0 <= token < vocab for token in call.config.suppress_tokens)
     if name in ("min_length", "min_new_tokens"):
@@ -61,13 +81,12 @@ def _can_replace(call: Call, processor: Any, ends: list[int], vocab: int, width:
     return name is not None
 
 
-def from_config(call: Call, vocab: int, width: int) -> Division:
+def from_config(call: Call, vocab: int, prompts: Tensor) -> Division:
     """Replace as many of the last processors as possible, which keeps the order of them all."""
-    config, ends = call.config, end_ids(call, vocab)
-    first = [p for p in call.processors if call.kind(p) != "LogitNormalization"]
+    config, ends, first = call.config, end_ids(call, vocab), _processors(call)
     replaced: list[Any] = []
     without_padding = False
-    while first and _can_replace(call, first[-1], ends, vocab, width):
+    while first and _can_replace(call, first[-1], ends, vocab, prompts):
         # Later versions hide the padding from the penalty, though not from the bans.
         if getattr(first[-1], "prompt_ignore_length", None) is not None:
             if config.no_repeat_ngram_size or config.bad_words_ids:
@@ -75,77 +94,60 @@ def from_config(call: Call, vocab: int, width: int) -> Division:
             without_padding = True
         replaced.insert(0, first.pop())
     names = [_REPLACEABLE[type(processor).__name__] for processor in replaced]
-    if config.num_beams > 1:
+    if (config.num_beams or 1) > 1:
         names += ["num_beams", "num_return_sequences", "length_penalty", "early_stopping"]
     settings = {"top_k": 0, "do_sample": config.do_sample, "eos_token_id": ends}
     settings |= {name: getattr(config, name) for name in names}
-    params = SamplingParams.from_generation_config(settings, width)
+    params = SamplingParams.from_generation_config(settings, prompts.shape[1])
     return Division(first, replaced, [params], without_padding)
 
 
-def check_params(call: Call, params: Any, prompts: int) -> list[SamplingParams]:
-    """The caller's `params` as a list, if nothing in them or in the call would be ignored."""
+def list_params(params: Any, prompts: int) -> list[SamplingParams]:
+    """The caller's `params` as a list: one for all prompts, or one each."""
     each = list(params) if isinstance(params, Sequence) else [params]
     for item in each:
         if not isinstance(item, SamplingParams):
             raise TypeError(f"params must hold SamplingParams, not {type(item).__name__}")
-        if item.logprobs is not None:
-            raise ValueError("generate cannot return params.logprobs; pass output_scores=True")
         for name in _BEAM_FIELDS:
             if getattr(item, name) != SamplingParams.model_fields[name].default:
                 raise ValueError(f"params.{name} has no effect; use generate's arguments for beams")
     if isinstance(params, Sequence) and len(each) != prompts:
         raise ValueError(f"params has {len(each)} entries for {prompts} prompts")
-    if clashes := sorted(call.arguments.keys() & _GIVE_WAY.values()):
+    return each
+
+
+def refuse_clashes(arguments: Mapping[str, Any], params: Sequence[SamplingParams]) -> None:
+    """Refuse the arguments that `params` would override."""
+    given = {name for name, value in arguments.items() if value is not None}
+    if clashes := sorted(given & {*GIVE_WAY.values()}):
         raise ValueError(f"params takes the place of {', '.join(clashes)}; set that in params")
-    if not call.arguments.get("do_sample", True) and any(item.temperature for item in each):
+    if "do_sample" in given and not arguments["do_sample"] and any(p.temperature for p in params):
         raise ValueError("params takes the place of do_sample=False; set temperature=0 in params")
+
+
+def check_params(call: Call, params: Any, prompts: int) -> list[SamplingParams]:
+    """The caller's `params` as a list, if nothing in them or in the call would be ignored."""
+    each = list_params(params, prompts)
+    if any(item.logprobs is not None for item in each):
+        raise ValueError("generate cannot return params.logprobs; pass output_scores=True")
+    refuse_clashes(call.arguments, each)
     if call.config.watermarking_config is not None:
         raise ValueError("watermarking_config acts after the filters, so it cannot go with params")
     return each
 
 
+def completed(params: SamplingParams, ends: Iterable[int]) -> SamplingParams:
+    """The caller's parameters with the config's end ids."""
+    update: dict[str, Any] = {"end_ids": (*params.end_ids, *ends)}
+    if params.dry_window is None:  # else it would follow a decoder that other requests have sized
+        update["dry_window"] = Capacity.model_fields["max_dry_window"].default
+    return params.model_copy(update=update)
+
+
 def from_params(call: Call, params: list[SamplingParams], vocab: int) -> Division:
     """Drop the config's sampling settings for the caller's, and run its other processors first."""
-    first = [p for p in call.processors if call.kind(p) not in (*_GIVE_WAY, "LogitNormalization")]
     ends = end_ids(call, vocab)
-    params = [p.model_copy(update={"end_ids": (*p.end_ids, *ends)}) for p in params]
-    return Division(first, [], params, True)
-
-
-def check_seeds(seed: Any, params: list[SamplingParams] | None, prompts: int) -> list[int] | None:
-    """The caller's `seed` as a list: one for the batch, or one for each prompt."""
-    if seed is None:
-        return None
-    if any(item.seed is not None for item in params or ()):
-        raise ValueError("pass either seed, or params with seeds, but not both")
-    seed = seed.tolist() if hasattr(seed, "tolist") else seed
-    many = isinstance(seed, Sequence) and not isinstance(seed, str)
-    if many and len(seed) != prompts:
-        raise ValueError(f"seed has {len(seed)} entries for {prompts} prompts")
-    seeds = list(seed) if many else [seed]
-    for value in seeds:
-        if not (isinstance(value, int) and -(2**63) <= value < 2**64):
-            raise ValueError(f"seed must hold integers from -2^63 to 2^64 - 1, not {value!r}")
-    return seeds
-
-
-def per_row(
-    params: list[SamplingParams], seeds: list[int] | None, rows: int
-) -> list[SamplingParams]:
-    """Each row's parameters. Rows that share a seed get independent streams from it."""
-    if seeds and len(seeds) < len(params):
-        streams = SamplingParams(seed=seeds[0]).split(rows)
-        params = [p for p in params for _ in range(rows // len(params))]
-        return [p.model_copy(update={"seed": s.seed}) for p, s in zip(params, streams, strict=True)]
-    if seeds:
-        pairs = zip(params * (len(seeds) // len(params)), seeds, strict=True)
-        params = [p.model_copy(update={"seed": seed}) for p, seed in pairs]
-    elif not any(p.temperature for p in params):  # leaves torch's generator alone, as stock does
-        return [
-            q for p in params for q in [p.model_copy(update={"seed": 0})] * (rows // len(params))
-        ]
-    return [copy for p in params for copy in p.split(rows // len(params))]
+    return Division(_beside_params(call), [], [completed(p, ends) for p in params], True)
 
 
 def prompts_of(input_ids: Tensor, mask: Tensor | None, vocab: int) -> Tensor | list[Tensor]:

@@ -78,6 +78,7 @@ def test_real_models_write_the_same_text(backend, name):
     )
 
     settings = {"do_sample": True, "top_p": 0.9, "temperature": 0.8, "repetition_penalty": 1.2}
+    settings["max_new_tokens"] = 1  # only the first scores are comparable
     ours, stock = (f(**settings, **DICT).scores[0] for f in (generator.ours, generator.stock))
     torch.testing.assert_close(ours, stock)
 

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import os
+import string
+from unittest import mock
 
 import pytest
 import torch
 
-from decoding import hf
+from decoding import DynamicDecodeLayer, hf
 
 transformers = pytest.importorskip("transformers")
 
@@ -19,9 +21,7 @@ if os.environ.get("DECODING_TEST_MODEL"):
     REAL_MODELS = [os.environ["DECODING_TEST_MODEL"]]
 
 
-@functools.cache
-def tiny_model(family, backend):
-    """One per back end, because a model keeps its decoder."""
+def new_model(family, backend):
     ids = {"vocab_size": VOCAB, "pad_token_id": PAD, "eos_token_id": END, "bos_token_id": 2}
     cls = transformers.AutoModelForCausalLM
     if family == "gpt2":
@@ -43,6 +43,48 @@ def tiny_model(family, backend):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return cls.from_config(config).eval().to(backend.device)
+
+
+tiny_model = functools.cache(new_model)  # one per back end, because a model keeps its decoder
+
+
+@contextlib.contextmanager
+def installed(model):
+    hf.install(model)
+    try:
+        yield model
+    finally:
+        hf.uninstall(model)
+
+
+@contextlib.contextmanager
+def steps():
+    """A list that gains an entry with each step of any decoder."""
+    taken, forward = [], DynamicDecodeLayer.forward
+
+    def counted(self, *args, **kwargs):
+        taken.append(self)
+        return forward(self, *args, **kwargs)
+
+    with mock.patch.object(DynamicDecodeLayer, "forward", counted):
+        yield taken
+
+
+def said(caplog):
+    """The warnings of the integration's logger."""
+    return [r.message for r in caplog.records if r.name == "decoding.hf" and r.levelname != "INFO"]
+
+
+@functools.cache
+def tiny_tokenizer():
+    """A character for each of the tiny models' ids."""
+    import tokenizers
+
+    pieces = ["<pad>", "<end>", "<start>", *string.ascii_letters, *" .,:!?"]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({x: i for i, x in enumerate(pieces)}, []))
+    core.decoder = tokenizers.decoders.Fuse()
+    special = {"pad_token": "<pad>", "eos_token": "<end>", "bos_token": "<start>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
 
 
 @functools.cache
@@ -83,6 +125,10 @@ class Generator:
             context = emulated()
         with context:
             return self.stock(custom_generate=hf.generate, **arguments)
+
+    def installed(self, **arguments):
+        with installed(self.model):
+            return self.stock(**arguments)
 
     def new(self, **arguments):
         """Our generated tokens, as lists."""
