@@ -24,7 +24,7 @@ gpu-check: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(wildcard kernels/*.cu */*.cuh)
+	$(BIN)/clang-format --dry-run --Werror $(shell find kernels examples tests -name '*.cu' -o -name '*.cuh')
 	$(BIN)/mypy
 
 bench: $(VENV)/.examples

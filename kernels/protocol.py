@@ -19,6 +19,9 @@ ATTEMPTS, REJECT_FROM = 8, 0.5
 SHIFT_FROM = 1024.0
 """A temperature applied in place first subtracts the row's maximum if |max / T| is above this."""
 
+ROUNDING = 1 - 2.0**-20
+"""Scales a threshold on probabilities, so that one equal to it but for rounding reaches it."""
+
 TINY = 1e-37
 """Stands for any smaller positive temperature or p: a float32 whose reciprocal is finite."""
 

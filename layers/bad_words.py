@@ -5,18 +5,17 @@ from torch import Tensor
 
 from decoding.kernels.portable.backend import ban_
 from decoding.kernels.protocol import Stage
-from decoding.layers._builtin import BuiltinLayer
-from decoding.layers.base import Tables, Values
+from decoding.layers.base import BaseSamplingLayer, Tables, Values
 from decoding.layers.core.words import WordTables, pack_words
 from decoding.params import SamplingParams
 
 
-class BadWordsLayer(BuiltinLayer):
+class BadWordsLayer(BaseSamplingLayer):
     """Masks the last token of each of the `bad_words` whose other tokens end the sequence."""
 
     stage = Stage.MASK
     fields = {"count": torch.int32, "has_phrases": torch.int32, "marks": torch.int32}
-    _source, _includes = "bad_words.cuh", ("words.cuh", "bans.cuh")
+    _source = "bad_words.cuh"
 
     def tables(self) -> Tables:
         return {

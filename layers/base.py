@@ -242,7 +242,7 @@ class BaseSamplingLayer:
 
     def _device_code(self) -> str | None:
         """The CUDA source of a struct that is named like this class and derives from `Layer`."""
-        return program.read(self._source) if self._source else self._user_code
+        return program.include(f"layers/{self._source}") if self._source else self._user_code
 
     def _edit_in_place(
         self, logits: Tensor, batch_slots: BatchSlots, bitmask: Tensor | None = None

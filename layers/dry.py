@@ -8,8 +8,7 @@ from torch import Tensor
 
 from decoding.kernels.jit.program import TILE
 from decoding.kernels.protocol import Stage
-from decoding.layers._builtin import BuiltinLayer
-from decoding.layers.base import Tables, Values
+from decoding.layers.base import BaseSamplingLayer, Tables, Values
 from decoding.layers.core.words import WordTables, pack_words
 from decoding.params import FLOAT32_MAX, SamplingParams
 
@@ -31,7 +30,7 @@ def _runs(backwards: Tensor) -> Iterator[tuple[int, int]]:
         yield d, run
 
 
-class DryLayer(BuiltinLayer):
+class DryLayer(BaseSamplingLayer):
     """Penalises a token by `dry_multiplier * dry_base ** (n - dry_allowed_length)`.
 
     n is the length of the longest repeat that it would extend. The definition is llama.cpp's.
@@ -48,7 +47,7 @@ class DryLayer(BuiltinLayer):
         "count": torch.int32,  # of the breakers' tokens
         "filled": torch.int32,  # the hash table has entries
     }
-    _source, _includes = "dry.cuh", ("words.cuh",)
+    _source = "dry.cuh"
 
     def tables(self) -> Tables:
         window, width = self.capacity.max_dry_window, self.capacity.table_width

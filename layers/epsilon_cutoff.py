@@ -5,9 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from decoding.kernels.protocol import TINY, Stage
-from decoding.layers._builtin import ROUNDING, BuiltinLayer
-from decoding.layers.base import Values
+from decoding.kernels.protocol import ROUNDING, TINY, Stage
+from decoding.layers.base import BaseSamplingLayer, Values
 from decoding.params import SamplingParams
 
 
@@ -16,12 +15,12 @@ def cut_(logits: Tensor, probs: Tensor, cutoff: Tensor) -> None:
     logits.masked_fill_(probs < cutoff.minimum(probs.amax(1, keepdim=True)), -math.inf)
 
 
-class EpsilonCutoffLayer(BuiltinLayer):
+class EpsilonCutoffLayer(BaseSamplingLayer):
     """Keeps the tokens with a probability of at least `epsilon_cutoff`, and always the best."""
 
     stage = Stage.LATE_FILTER
     fields = {"cutoff": torch.float32}
-    _source, _includes = "epsilon_cutoff.cuh", ("cutoff.cuh",)
+    _source = "epsilon_cutoff.cuh"
 
     def pack(self, params: SamplingParams) -> Values:
         cutoff = params.epsilon_cutoff

@@ -5,19 +5,18 @@ import math
 import torch
 from torch import Tensor
 
-from decoding.kernels.protocol import TINY, Stage
-from decoding.layers._builtin import ROUNDING, BuiltinLayer
-from decoding.layers.base import Values
+from decoding.kernels.protocol import ROUNDING, TINY, Stage
+from decoding.layers.base import BaseSamplingLayer, Values
 from decoding.layers.epsilon_cutoff import cut_
 from decoding.params import SamplingParams
 
 
-class EtaCutoffLayer(BuiltinLayer):
+class EtaCutoffLayer(BaseSamplingLayer):
     """Keeps the best tokens, and those that reach min(eta, sqrt(eta) * exp(-entropy))."""
 
     stage = Stage.LATE_FILTER
     fields = {"cutoff": torch.float32, "root": torch.float32}
-    _source, _includes = "eta_cutoff.cuh", ("depths.cuh", "cutoff.cuh")
+    _source = "eta_cutoff.cuh"
 
     def pack(self, params: SamplingParams) -> Values:
         if not (eta := params.eta_cutoff):

@@ -43,3 +43,4 @@ class LateMinPLayer(MinPLayer):
     """Min-p after top-p, as in transformers and llama.cpp."""
 
     stage = Stage.LATE_FILTER
+    _source = "late_min_p.cuh"

@@ -5,17 +5,16 @@ from torch import Tensor
 
 from decoding.kernels.portable.backend import ban_
 from decoding.kernels.protocol import Stage
-from decoding.layers._builtin import BuiltinLayer
-from decoding.layers.base import Tables, Values
+from decoding.layers.base import BaseSamplingLayer, Tables, Values
 from decoding.params import SamplingParams
 
 
-class NoRepeatNgramLayer(BuiltinLayer):
+class NoRepeatNgramLayer(BaseSamplingLayer):
     """Masks each token that would complete an n-gram which the prompt or the output has already."""
 
     stage = Stage.MASK
     fields = {"size": torch.int32, "marks": torch.int32}
-    _source, _includes = "no_repeat_ngram.cuh", ("bans.cuh",)
+    _source = "no_repeat_ngram.cuh"
 
     def tables(self) -> Tables:
         return {"bits": (torch.int32, self.capacity.table_width // 32)}

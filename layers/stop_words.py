@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from decoding.layers._builtin import BuiltinLayer
 from decoding.layers.base import LayerFactory, Tables, Values
 from decoding.layers.core.words import WordTables, pack_words
 from decoding.layers.stop_criteria import StopCriteriaLayer
@@ -13,14 +12,14 @@ from decoding.params import SamplingParams
 from decoding.result import FinishReason
 
 
-class StopWordsLayer(BuiltinLayer, StopCriteriaLayer):
+class StopWordsLayer(StopCriteriaLayer):
     """Finishes a request whose output, once longer than `min_tokens`, ends in one of `stop_words`.
 
     Alone, it also applies the other stop criteria, and learns of tokens through `append`.
     """
 
     fields = {"count": torch.int32, "min_tokens": torch.int32}
-    _source, _includes = "stop_words.cuh", ("words.cuh",)
+    _source = "stop_words.cuh"
 
     def _lineup(self) -> Sequence[LayerFactory]:
         return StopCriteriaLayer, type(self)

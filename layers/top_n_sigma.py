@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from decoding.kernels.protocol import Stage
-from decoding.layers._builtin import BuiltinLayer
-from decoding.layers.base import Values
+from decoding.layers.base import BaseSamplingLayer, Values
 from decoding.params import SamplingParams
 
 
-class TopNSigmaLayer(BuiltinLayer):
+class TopNSigmaLayer(BaseSamplingLayer):
     """Keeps the logits within `top_n_sigma` standard deviations of the best.
 
     The deviation is that of the logits above -inf, so the temperature does not change the set.
@@ -19,7 +18,7 @@ class TopNSigmaLayer(BuiltinLayer):
 
     stage = Stage.EARLY_FILTER
     fields = {"n": torch.float32}
-    _source, _includes = "top_n_sigma.cuh", ("depths.cuh",)
+    _source = "top_n_sigma.cuh"
 
     def pack(self, params: SamplingParams) -> Values:
         return {"n": params.top_n_sigma} if params.top_n_sigma else None

@@ -5,13 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from decoding.kernels.protocol import TINY, Stage
-from decoding.layers._builtin import ROUNDING, BuiltinLayer
-from decoding.layers.base import Values
+from decoding.kernels.protocol import ROUNDING, TINY, Stage
+from decoding.layers.base import BaseSamplingLayer, Values
 from decoding.params import SamplingParams
 
 
-class TypicalLayer(BuiltinLayer):
+class TypicalLayer(BaseSamplingLayer):
     """Keeps the tokens whose surprise is closest to the entropy, until they hold `typical_p`.
 
     Tokens as close as the last of those are kept too, as in transformers.
@@ -19,7 +18,7 @@ class TypicalLayer(BuiltinLayer):
 
     stage = Stage.LATE_FILTER
     fields = {"p": torch.float32}
-    _source, _includes = "typical.cuh", ("depths.cuh",)
+    _source = "typical.cuh"
 
     def pack(self, params: SamplingParams) -> Values:
         return {"p": max(params.typical_p * ROUNDING, TINY)} if params.typical_p < 1 else None

@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from decoding.kernels.protocol import Stage
-from decoding.layers._builtin import ROUNDING
+from decoding.kernels.protocol import ROUNDING, Stage
 from decoding.layers.base import BaseSamplingLayer, Values
 from decoding.params import SamplingParams
 from decoding.philox import Purpose, uniforms

@@ -120,14 +120,14 @@ class CudaBackend:
 
     def program(
         self,
-        files: Sequence[str],
+        kernels: str,
         structs: Sequence[Struct],
         dtype: torch.dtype,
         from_probs: bool = False,
     ) -> Program:
         """The program of kernels that work on these slots and layers."""
         return assemble(
-            ("slot.cuh", "launch.cuh", *files),
+            kernels,
             dict.fromkeys((SLOT_ARGS, ROW_ARGS, *structs)),
             self.storage.layout,
             self._layers,
@@ -138,17 +138,17 @@ class CudaBackend:
 
     def admin_program(self) -> Program:
         structs = (_ADMISSION, _TABLE_PART, *_ADMIN_KERNELS.values())
-        return self.program(["admin.cu"], structs, torch.float32)
+        return self.program("slots.cu", structs, torch.float32)
 
     def _step(self, dtype: torch.dtype, from_probs: bool) -> Launcher:
         if (dtype, from_probs) not in self._steps:
-            step = self.program(["step.cu"], [_STEP_ARGS], dtype, from_probs)
+            step = self.program("step.cu", [_STEP_ARGS], dtype, from_probs)
             self._steps[dtype, from_probs] = self.runtime.launcher(step, "step", _STEP_ARGS)
         return self._steps[dtype, from_probs]
 
     def _rewrite(self, dtype: torch.dtype) -> Launcher:
         if dtype not in self._rewrites:
-            rewrite = self.program(["rewrite.cu"], [], dtype)
+            rewrite = self.program("rewrite.cu", [], dtype)
             self._rewrites[dtype] = self.runtime.launcher(rewrite, "rewrite", ROW_ARGS)
         return self._rewrites[dtype]
 

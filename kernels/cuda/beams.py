@@ -39,7 +39,7 @@ class CudaBeams:
         self._loaded: dict[torch.dtype, _Kernels] = {}
 
     def program(self, dtype: torch.dtype) -> Program:
-        return self._backend.program(["beam_search.cu"], list(_KERNELS.values()), dtype)
+        return self._backend.program("beam_search.cu", list(_KERNELS.values()), dtype)
 
     def load(self, dtype: torch.dtype) -> _Kernels:
         if dtype not in self._loaded:

@@ -86,10 +86,10 @@ _HISTORY_ARGS = Struct(
 )
 
 KERNELS = {
-    "sample": ("sample.cu", _SAMPLE_ARGS),
-    "score": ("score.cu", _SCORE_ARGS),
-    "penalize_once": ("history.cu", _HISTORY_ARGS),
-    "mark_seen": ("history.cu", _HISTORY_ARGS),
+    "sample": ("ops/sample.cu", _SAMPLE_ARGS),
+    "score": ("ops/score.cu", _SCORE_ARGS),
+    "penalize_once": ("ops/history.cu", _HISTORY_ARGS),
+    "mark_seen": ("ops/history.cu", _HISTORY_ARGS),
 }
 
 
@@ -101,11 +101,13 @@ class _DeviceLayer(NamedTuple):
 
 
 _LAYERS = (
-    _DeviceLayer("repetition", Stage.PENALTY, "repetition.cuh", {"penalty": torch.float32}),
-    _DeviceLayer("banned_id", Stage.MASK, "repetition.cuh", {"id": torch.int32}),
-    _DeviceLayer("min_p", Stage.EARLY_FILTER, "min_p.cuh", {"min_p": torch.float32}),
-    _DeviceLayer("late_min_p", Stage.LATE_FILTER, "min_p.cuh", {"min_p": torch.float32}),
-    _DeviceLayer("threshold", Stage.LATE_FILTER, "threshold.cuh", {"least": torch.float32}),
+    _DeviceLayer("repetition", Stage.PENALTY, "ops/repetition.cuh", {"penalty": torch.float32}),
+    _DeviceLayer("banned_id", Stage.MASK, "ops/repetition.cuh", {"id": torch.int32}),
+    _DeviceLayer("min_p", Stage.EARLY_FILTER, "layers/min_p.cuh", {"min_p": torch.float32}),
+    _DeviceLayer(
+        "late_min_p", Stage.LATE_FILTER, "layers/late_min_p.cuh", {"min_p": torch.float32}
+    ),
+    _DeviceLayer("threshold", Stage.LATE_FILTER, "ops/threshold.cuh", {"least": torch.float32}),
 )
 
 
@@ -116,7 +118,7 @@ def _camel(name: str) -> str:
 def _part(layer: _DeviceLayer, bit: int) -> Any:
     """As much of a layer as `assemble` reads. The class's name is that of the CUDA struct."""
     members = {"_name": layer.name, "_bit": bit, "stage": layer.stage}
-    code = {"_device_code": lambda self: program.read(layer.source)}
+    code = {"_device_code": lambda self: program.include(layer.source)}
     return type(f"{_camel(layer.name)}Layer", (), members | code)()
 
 
@@ -136,7 +138,7 @@ def operator_program(
     names = ", ".join(f"k{name} = {value}" for name, value in constants.items())
     header = f"enum : int {{ {names} }};\n#define TINY {TINY}f\n"
     file, arguments = KERNELS[kernel]
-    files, structs = ("operator.cuh", file), (_COLUMN_ARGS, _SCAN_ARGS, arguments)
+    files, structs = file, (_COLUMN_ARGS, _SCAN_ARGS, arguments)
     core = program.assemble(files, structs, layout, parts, table_width, dtype, from_probs)
     marks = 16 + LONGEST_RUN // 8 if kernel == "penalize_once" else 0
     return core._replace(source=header + core.source, shared_bytes=core.shared_bytes + marks)

@@ -10,7 +10,7 @@ from decoding.kernels.cuda import exchanges as shards
 from decoding.kernels.cuda.backend import ROW_ARGS, SLOT_ARGS, CudaBackend, blocks_per_row
 from decoding.kernels.cuda.exchanges import MOST_LISTED, RADIX, Exchange, Needs, Ranks
 from decoding.kernels.jit import program
-from decoding.kernels.jit.program import TILE, Program, read
+from decoding.kernels.jit.program import TILE, Program
 from decoding.kernels.jit.runtime import Launcher
 from decoding.kernels.layout import Struct
 from decoding.kernels.protocol import Part
@@ -24,8 +24,6 @@ _SHARD_ARGS = Struct(
     **dict.fromkeys(("rank", "ranks", "first", "end", "rows", "max_logprobs"), "i"),
     **dict.fromkeys(("listed", "reported", "ended", "next"), "i"),
 )
-_FILES = "shard_mail.cuh", "shard_search.cuh", "shard_draw.cuh", "shard_report.cuh", "shard.cu"
-_LOADS = "is_aligned", "load_aligned", "load_span", "load_ragged_batch", "load_value"
 _OPENING, _PORTION, _PICK, _TOKEN, _PROGRESS = 16, 16, 24, 8, 80  # bytes; see shard_mail.cuh
 _SHARD = 16 + 4 * shards.MOST_RANKS
 _CONSTANTS = {
@@ -40,14 +38,6 @@ _CONSTANTS = {
     "kShardBytes": _SHARD,
     **{f"k{exchange.name.title()}": exchange.value for exchange in Exchange},
 }
-
-
-def _wrap(source: str, file: str, wrappers: str, functions: Sequence[str]) -> str:
-    """Rename some functions of a file, and follow it with the file that replaces them."""
-    before, after = source.split(read(file))
-    renames = "".join(f"#define {name} whole_{name}\n" for name in functions)
-    restores = "".join(f"#undef {name}\n" for name in functions)
-    return before + renames + read(file) + restores + read(wrappers) + after
 
 
 def _message_bytes(needs: Needs) -> dict[Exchange, int]:
@@ -95,17 +85,16 @@ class CudaShard:
     def program(self, dtype: torch.dtype) -> Program:
         """The usual program, with the functions that read logits wrapped."""
         storage = self._backend.storage
-        source, shared_bytes = program.assemble(
-            ("slot.cuh", "launch.cuh", *_FILES),
+        source, shared_bytes, _ = program.assemble(
+            "shard.cu",
             (SLOT_ARGS, ROW_ARGS, _SHARD_ARGS),
             storage.layout,
             self._layers,
             storage.capacity.table_width,
             dtype,
+            source=program.LogitsSource("shard/source.cuh", "shard_of_row"),
         )
         head = "".join(f"constexpr int {name} = {value};\n" for name, value in _CONSTANTS.items())
-        source = _wrap(source, "load.cuh", "shard_load.cuh", _LOADS)
-        source = _wrap(source, "edits.cuh", "shard_prefetch.cuh", ["prefetch_tile"])
         return Program(head + source, shared_bytes + _SHARD)
 
     def warmup(self, dtype: torch.dtype) -> None:

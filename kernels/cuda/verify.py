@@ -67,7 +67,7 @@ class CudaVerifier:
         self._loaded: dict[torch.dtype, Launcher] = {}
 
     def program(self, dtype: torch.dtype) -> Program:
-        program = self._backend.program(["residual.cuh", "verify.cu"], [_VERIFY_ARGS], dtype)
+        program = self._backend.program("verify.cu", [_VERIFY_ARGS], dtype)
         return program._replace(source=_CONSTANTS + program.source)
 
     def load(self, dtype: torch.dtype) -> Launcher:

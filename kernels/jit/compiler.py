@@ -4,10 +4,11 @@ import contextlib
 import hashlib
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from decoding.kernels.jit.program import INTRINSICS, read
+from decoding.kernels.jit.program import INTRINSICS, named, read
 
 
 class CompileError(RuntimeError):
@@ -65,7 +66,8 @@ def run_nvrtc(source: str, options: list[str]) -> tuple[bytes, str]:
 
 
 def with_intrinsics(source: str) -> str:
-    return source.replace(INTRINSICS, read("intrinsics.cuh"), 1)
+    name = "platform/intrinsics.cuh"
+    return source.replace(INTRINSICS, named(name, read(name)), 1)
 
 
 def options_for(capability: tuple[int, int]) -> list[str]:
@@ -73,16 +75,14 @@ def options_for(capability: tuple[int, int]) -> list[str]:
     return [architecture, "--std=c++17", "--split-compile=4"]
 
 
-def compile_cached(source: str, capability: tuple[int, int]) -> bytes:
+def compile_cached(source: str, capability: tuple[int, int], extra: Sequence[str] = ()) -> bytes:
     """The machine code of a program's source.
 
     An entry starts with a digest of its code, so that a damaged one is compiled again and never
     reaches the driver. Entries appear by renaming, so processes can share the folder. If it cannot
     be written, nothing is cached.
     """
-    source, options = with_intrinsics(source), options_for(capability)
-    if "#define USER_CLASS" in source:  # each inlined copy of a user's edit must round alike
-        options.append("--fmad=false")
+    source, options = with_intrinsics(source), [*options_for(capability), *extra]
     key = hashlib.sha256(f"{nvrtc_version()}{options}{source}".encode()).hexdigest()
     path = cache_folder() / f"{key}.bin"
     with contextlib.suppress(OSError):

@@ -1,7 +1,8 @@
 """Joins the CUDA sources and a list of layers into one program."""
 
 import functools
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -19,36 +20,60 @@ THREADS = 512
 RESIDENT_BLOCKS = 2  # per multiprocessor, which leaves a thread 64 registers
 DTYPES = {torch.float32: "kFloat32", torch.float16: "kFloat16", torch.bfloat16: "kBFloat16"}
 
-INTRINSICS = "#include <intrinsics.cuh>\n"  # whoever compiles a program puts that file here
-_SELECTION = (
-    "summarize.cuh",
-    "scan.cuh",
-    "view.cuh",
-    "bins.cuh",
-    "list.cuh",
-    "rank.cuh",
-    "raw_search.cuh",
-    "draw.cuh",
-    "report.cuh",
-)
+DEVICE_FOLDER = Path(__file__).parents[1] / "device"
+INTRINSICS = '#include "platform/intrinsics.cuh"\n'
+"""The one include that a program keeps. Whoever compiles it puts that file, or its like, there."""
+
+_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 
 
 class Program(NamedTuple):
-    """A whole source but for `intrinsics.cuh`, and the shared memory that its kernels need."""
+    """A whole source but for `INTRINSICS`, and what it needs of the compiler and of a launch."""
 
     source: str
     shared_bytes: int
+    options: tuple[str, ...] = ()
 
 
-def named(name: str, text: str) -> str:
+class LogitsSource(NamedTuple):
+    """A header, and its namespace with the functions that read logits: see scan/source.cuh."""
+
+    header: str = "scan/load.cuh"
+    namespace: str = "whole_row"
+
+
+def named(name: str, text: str, line: int = 1) -> str:
     """Mark `text` so that the compiler's messages give this name and the text's own lines."""
-    return f'#line 1 "{name}"\n{text}\n'
+    return f'#line {line} "{name}"\n{text}\n'
 
 
 @functools.cache
 def read(name: str) -> str:
-    """One of the CUDA files of this package."""
-    return named(name, (Path(__file__).parents[1] / name).read_text(encoding="utf-8"))
+    """The text of a file in `kernels/device`."""
+    return (DEVICE_FOLDER / name).read_text(encoding="utf-8")
+
+
+def include(name: str) -> str:
+    return f'#include "{name}"\n'
+
+
+def inline(name: str, generated: Mapping[str, str], seen: set[str]) -> str:
+    """A file with what it includes, but for the files in `seen`, which gains the others."""
+    if name in seen:
+        return ""
+    seen.add(name)
+    if include(name) == INTRINSICS:
+        return INTRINSICS
+    text = generated[name] if name in generated else read(name)
+    parts, line = [], 1
+    for place, part in enumerate(_INCLUDE.split(text)):
+        if place % 2:
+            parts.append(inline(part, generated, seen))
+            line += 1
+        elif part:
+            parts.append(named(name, part, line))
+            line += part.count("\n")
+    return "".join(parts)
 
 
 def _enum(members: type[IntEnum]) -> str:
@@ -59,7 +84,7 @@ def _enum(members: type[IntEnum]) -> str:
 def _layer_lists(layers: Sequence[Part]) -> str:
     def macro(name: str, stages: Sequence[Stage]) -> str:
         calls = (
-            f"X({layer._bit.bit_length() - 1}, {layer._name}, {type(layer).__name__})"
+            f"X({layer._bit.bit_length() - 1}, {layer._name}, {layer._name + '::Fused' if getattr(layer, '_user_code', None) else type(layer).__name__})"
             for layer in layers
             if layer.stage in stages
         )
@@ -81,15 +106,17 @@ def _layer_lists(layers: Sequence[Part]) -> str:
 
 
 def assemble(
-    files: Sequence[str],
+    kernels: str,
     structs: Iterable[Struct],
     layout: Layout,
     layers: Sequence[Part],
     table_width: int,
     dtype: torch.dtype,
     from_probs: bool = False,
+    constants: str = "",
+    source: LogitsSource = LogitsSource(),  # noqa: B008
 ) -> Program:
-    """The program whose kernels are in `files` and take `structs`.
+    """The program whose kernels are in the file `kernels`, and take `structs`.
 
     It is specialised on what is fixed for a decoder, and on nothing that a request chooses.
     """
@@ -114,13 +141,12 @@ constexpr float kRejectFrom = {protocol.REJECT_FROM}, kShiftFrom = {protocol.SHI
 """
     header += "".join(map(_enum, (FinishReason, LogprobsMode, Route, Change, Purpose)))
     header += "".join(struct.source for struct in structs) + layout.source() + _layer_lists(layers)
-    parts = [
-        named("generated", header),
-        INTRINSICS,
-        *map(read, ("random.cuh", "row.cuh", "shared.cuh", "load.cuh")),
-        code(edits=True),
-        *map(read, ("edits.cuh", *_SELECTION)),
-        code(edits=False),
-        *map(read, ("hooks.cuh", *files)),
-    ]
-    return Program("".join(parts), shared_bytes)
+    generated = {
+        "generated/program.cu": include("generated/config.cuh") + include(kernels),
+        "generated/config.cuh": constants + header,
+        "generated/source.cuh": f"{include(source.header)}#define LOGITS_SOURCE {source.namespace}",
+        "generated/editing_layers.cuh": code(edits=True),
+        "generated/layers.cuh": include("generated/editing_layers.cuh") + code(edits=False),
+    }
+    options = ("--fmad=false",) * any(getattr(x, "_user_code", None) for x in layers)
+    return Program(inline("generated/program.cu", generated, set()), shared_bytes, options)

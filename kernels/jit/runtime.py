@@ -72,7 +72,7 @@ class Gpu:
         driver = self._driver
         with self._current():
             if program.source not in self._modules:
-                code = compile_cached(program.source, self.capability)
+                code = compile_cached(program.source, self.capability, program.options)
                 self._modules[program.source] = _checked(driver.cuModuleLoadData(code))
             module = self._modules[program.source]
             function = _checked(driver.cuModuleGetFunction(module, kernel.encode()))

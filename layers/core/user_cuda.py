@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 HIDDEN_FIELDS = {f"Prepared{word}": torch.int64 for word in range(4)}
 """Room for the result of `prepare`. Users' own names start in lower case."""
 
-_PLACE = "#include <user.cuh>\n"
 _NOT_CODE = re.compile(r"""//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""")
 
 
@@ -59,15 +58,8 @@ def _check_outline(path: Path, text: str) -> None:
         )
 
 
-def _check_class_name(name: str) -> None:
-    """The class gives its name to a struct among the kernels' own."""
-    for file in sorted(Path(program.__file__).parents[1].glob("*.cu*")):
-        if re.search(rf"\b{name}\b", _code(program.read(file.name))):
-            raise ValueError(f"the kernels use the name {name} themselves; rename your layer")
-
-
 def device_code(layer: "BaseSamplingLayer") -> str:
-    """The source of a struct that is named like the layer's class and calls its `cuda_file`."""
+    """The source of the layer's struct, which calls the functions of its `cuda_file`."""
     name, path = type(layer).__name__, _locate(type(layer))
     try:
         data = path.read_bytes()
@@ -76,13 +68,8 @@ def device_code(layer: "BaseSamplingLayer") -> str:
     encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     text = re.sub("\r\n?", "\n", data.decode(encoding, errors="replace"))
     _check_outline(path, text)
-    _check_class_name(name)
-    macros = {"NAME": layer._name, "CLASS": name, "HAS_TABLES": int(bool(layer.tables()))}
-    before, after = program.read("user_layer.cuh").split(_PLACE)
-    resumes_at = before.count("\n") + 1
-    return (
-        "".join(f"#define USER_{macro} {value}\n" for macro, value in macros.items())
-        + before
-        + program.named(path.as_posix().replace('"', '\\"'), text)
-        + f'\n#line {resumes_at} "user_layer.cuh"\n{after}'
+    macros = (
+        f"#define USER_NAME {layer._name}\n#define USER_HAS_TABLES {int(bool(layer.tables()))}\n"
     )
+    own = {"generated/user.cuh": program.named(path.as_posix().replace('"', '\\"'), text)}
+    return macros + program.inline("layers/user_layer.cuh", own, set())

@@ -1,5 +1,5 @@
 // Just enough of CUDA to run the kernels' unchanged sources on a CPU. It stands in for
-// kernels/intrinsics.cuh too.
+// platform/intrinsics.cuh too.
 //
 // Blocks run one after another, and a block's threads are fibers. A fiber runs until it has to wait
 // for others, and whole warps run as far ahead as barriers allow, so a missing barrier shows as a
@@ -227,7 +227,7 @@ inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 inline float __fdividef(float a, float b) { return a / b; }
 
-// kernels/intrinsics.cuh
+// platform/intrinsics.cuh
 inline float exp2_fast(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float log2_fast(float x) { return log2f(x); }
 inline float max_nan(float a, float b) { return a != a || b != b ? NAN : fmaxf(a, b); }

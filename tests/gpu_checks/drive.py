@@ -4,7 +4,6 @@ import contextlib
 import math
 import re
 import sys
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -180,7 +179,7 @@ SCENARIOS = steps, wide_steps, rewrite, from_probs, verify, beams, sample, score
 
 
 def all_kernels():
-    sources = (path.read_text() for path in Path(program.__file__).parents[1].glob("*.cu"))
+    sources = (path.read_text() for path in program.DEVICE_FOLDER.rglob("*.cu"))
     return {name for text in sources for name in re.findall(r"^KERNEL (\w+)", text, re.MULTILINE)}
 
 

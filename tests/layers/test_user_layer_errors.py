@@ -46,7 +46,6 @@ def reads_state(self, *args, **kwargs):
         (layer(cuda_file="a.cuh", edit=nothing), "Mine.cuda_file cannot be read.*a.cuh"),
         (layer(cuda_file=f"{EDIT} {{\n}}", edit=nothing), "path of a file, not CUDA source"),
         (layer(cuda_file="a.cuh", edit=nothing, forward=nothing), "fused step never calls"),
-        (layer("Plan", cuda_file="echo_layer.cuh", edit=nothing), "use the name Plan"),
     ],
 )
 def test_a_faulty_class_is_refused(cls, message):

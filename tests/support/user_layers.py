@@ -132,7 +132,7 @@ def nvrtc(layers, capability=(9, 0), kernels="rewrite.cu"):
     """Compile a kernel that calls these layers, without a GPU."""
     with emulated(), mock.patch.object(Emulator, "launcher"):
         backend = decoder_with(*layers)._slots.backend
-    return compiler.compile_cached(backend.program([kernels], [], torch.float16).source, capability)
+    return compiler.compile_cached(backend.program(kernels, [], torch.float16).source, capability)
 
 
 def cuda_layer(tmp_path, text, **members):

@@ -1,2 +1,0 @@
-// Beam search has no part in the sampling step. Its kernels are in beam_search.cu.
-struct BeamSearchLayer : Layer {};

@@ -1,0 +1,118 @@
+// Calls the hooks of `Layer` on every layer, in order. LAYERS is generated, like EDIT_LAYERS.
+
+#include "core/layer.cuh"
+#include "core/softmax.cuh"
+#include "generated/layers.cuh"
+
+// One thread: a plan that draws from the logits as they are.
+INLINE Plan plain_plan(unsigned long long seed, long long position) {
+  return {seed, position, 1, 0, 1, false, -1, kRaw};
+}
+
+// One thread: derives what the scan has to record, once the row's parameters are in its plan,
+// and clears the counters that the step expects at 0.
+INLINE void complete_plan(Row& row, bool wants_probs) {
+  Plan& plan = row.plan;
+  Shared& sh = shared();
+  sh.spans_listed = sh.tiles_listed = sh.raw.searched = sh.raw.tiles = 0;
+  plan.scale = __fdividef(kUnitScale / 4, plan.temperature / 4);  // that division ends at 2^126
+  int mode = plan.logprobs >= 0 ? plan.logprobs_mode : -1;
+  plan.scores_reference = mode == kRaw || (mode == kProcessed && row.reference != row.logits);
+  plan.needs_final = wants_probs || mode == kSampled;
+  plan.detail = mode == kProcessed                        ? kMass
+                : plan.top_k == 1                         ? kBestId
+                : plan.top_k || row.active & kEarlyLayers ? kNothing
+                                                          : kMass;
+}
+
+// One thread: decides which of `layers` act on the row's request in this step, and plans the step.
+INLINE void plan_request(Row& row, unsigned layers, bool wants_probs) {
+  const auto& core = row.state.core;
+  unsigned active = core.uses & layers;
+  Plan plan = plain_plan(core.seed, row.generated());
+  plan.logprobs = core.logprobs;
+  plan.logprobs_mode = core.logprobs_mode;
+#define CONFIGURE(bit, name, L)                                      \
+  if (active >> bit & 1 && !L::applies(row)) active &= ~(1u << bit); \
+  if (active >> bit & 1) L::configure(row, plan);
+  LAYERS(CONFIGURE)
+#undef CONFIGURE
+  row.active = active;
+  row.plan = plan;
+  complete_plan(row, wants_probs);
+}
+
+#define FILTER(bit, name, L) \
+  if (kStage >> bit & 1 && shared().row.active >> bit & 1) L::filter(shared().row);
+
+// The whole block: the filters before top-k.
+INLINE void filter_early() {
+  constexpr unsigned kStage = kEarlyLayers;
+  LAYERS(FILTER)
+}
+
+// The whole block: the filters after top-p.
+INLINE void filter_late() {
+  constexpr unsigned kStage = kLateLayers;
+  LAYERS(FILTER)
+}
+#undef FILTER
+
+// The whole block, with a barrier after it.
+INLINE void reset_layers(Row& row) {
+#define RESET(bit, name, L) \
+  if (row.state.core.uses >> bit & 1) L::reset(row);
+  LAYERS(RESET)
+#undef RESET
+  __syncthreads();
+}
+
+#define FINISHES(bit, name, L) | (&L::finish != &Layer::finish) << bit
+constexpr unsigned kFinishingLayers = 0 LAYERS(FINISHES);
+#undef FINISHES
+
+#define COUNTS(bit, name, L) | (&L::count != &Layer::count) << bit
+constexpr unsigned kCountingLayers = 0 LAYERS(COUNTS);
+#undef COUNTS
+
+// One thread.
+INLINE void count_token(const Row& row, unsigned uses, int token, int position) {
+#define COUNT(bit, name, L) \
+  if (uses >> bit & 1) L::count(row, token, position);
+  LAYERS(COUNT)
+#undef COUNT
+}
+
+// Any thread: the layers that want to know of the request's tokens.
+INLINE unsigned observers(const Row& row) {
+  unsigned layers = 0;
+#define OBSERVES(bit, name, L) \
+  if constexpr (&L::observe != &Layer::observe) layers |= L::observes(row) << bit;
+  LAYERS(OBSERVES)
+#undef OBSERVES
+  return row.state.core.uses & layers;
+}
+
+// The whole block, with a barrier after it.
+NOINLINE void observe_layers(Row&, int from, int to, unsigned layers = ~0u) {
+  Row& row = shared().row;  // the same, but known to lie in shared memory
+  unsigned uses = row.state.core.uses & layers;
+#define OBSERVE(bit, name, L) \
+  if (uses >> bit & 1 && L::observes(row)) L::observe(row, from, to);
+  LAYERS(OBSERVE)
+#undef OBSERVE
+  __syncthreads();
+}
+
+// One whole warp: the first reason why a sequence cut to `length` tokens is finished.
+INLINE int finish_reason(const Row& row, int length) {
+  int first = length >= row.max_seq_len ? kLength : kNone;
+#define FINISH(bit, name, L)                                                   \
+  if (row.state.core.uses >> bit & 1) {                                        \
+    int reason = L::finish(row, length);                                       \
+    if (reason != kNone && (first == kNone || reason < first)) first = reason; \
+  }
+  LAYERS(FINISH)
+#undef FINISH
+  return first;
+}

@@ -1,0 +1,23 @@
+// From a token's value to its weight: its probability, relative to that of the best token.
+
+#include "core/row.cuh"
+
+// A token's level is its logit, or the base-2 logarithm of its probability.
+INLINE float level(float z) { return kFromProbs ? log2_fast(fmaxf(z, 0)) : z; }
+constexpr float kUnitScale = kFromProbs ? 1 : kLog2E;  // `Plan::scale` at temperature 1
+
+// Turns values into unnormalised probabilities. The best token has weight 1, so nothing overflows
+// at any temperature.
+struct Weigher {
+  float top, top_level, scale;
+
+  INLINE Weigher(float top, float scale)
+      : top(top), top_level(fmaxf(level(top), -kFloatMax)), scale(scale) {}
+  INLINE float exponent(float z) const { return (level(z) - top_level) * scale; }
+  INLINE float operator()(float z) const { return exp2_fast(exponent(z)); }
+  // The inverse: the value that has this weight.
+  INLINE float value_at(float weight) const {
+    if (!kFromProbs) return top + log2f(weight) / scale;
+    return top * (scale == 1 ? weight : exp2f(log2f(weight) / scale));
+  }
+};

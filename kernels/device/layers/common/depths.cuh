@@ -1,0 +1,43 @@
+// Sums over the kept tokens of how far each lies below the best, for the filters that need the
+// entropy or the standard deviation. One pass serves both, to keep the code small.
+
+#include "select/view.cuh"
+
+struct Depths {
+  double total, mean, mean_square;
+};
+
+NOINLINE double block_total(double x) { return block_sum(x); }
+
+// The whole block. If `weighted`, a token counts as much as it weighs, and its depth is -log2 of
+// that weight, so the entropy in bits is log2(total) + mean. Otherwise every token counts once, and
+// its depth is the difference of the values: a double, since a model may stand for "never" with a
+// finite logit whose square no float holds.
+NOINLINE Depths measure_depths(bool weighted) {
+  constexpr float kDeepest = 128;  // weights end here
+  Weigher weigher = view_weigher();
+  double total = 0, sum = 0, squares = 0;
+  visit_listed(0, list_tiles(-INF), [&](const Span& span, int) {
+    float span_total = 0;
+    if (weighted) {
+      float span_sum = 0, span_squares = 0;
+#pragma unroll
+      for (int j = 0; j < kSpan; ++j) {
+        float depth = fminf(-weigher.exponent(span.z[j]), kDeepest), weight = exp2_fast(-depth);
+        float product = weight * depth;
+        span_total += weight, span_sum += product, span_squares += product * depth;
+      }
+      sum += span_sum, squares += span_squares;
+    } else {
+#pragma unroll
+      for (int j = 0; j < kSpan; ++j) {
+        bool kept = span.z[j] > -INF;
+        double depth = double(weigher.top) - (kept ? span.z[j] : weigher.top);
+        span_total += kept, sum += depth, squares += depth * depth;
+      }
+    }
+    total += span_total;
+  });
+  total = block_total(total);
+  return {total, block_total(sum) / total, block_total(squares) / total};
+}

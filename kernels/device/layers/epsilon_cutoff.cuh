@@ -1,0 +1,9 @@
+#include "core/layer.cuh"
+#include "layers/common/cutoff.cuh"
+
+// Removes the tokens whose probability is below epsilon.
+struct EpsilonCutoffLayer : Layer {
+  static INLINE void filter(const Row& row) {
+    keep_heavier(row.state.epsilon_cutoff.cutoff * kept_mass());
+  }
+};

@@ -1,0 +1,15 @@
+#include "core/layer.cuh"
+
+// End ids and the limit on the output's length.
+struct StopCriteriaLayer : Layer {
+  static INLINE int finish(const Row& row, int length) {
+    const auto& state = row.state.stop_criteria;
+    int token = row.token(length - 1);
+    bool ends = false;
+#pragma unroll 1
+    for (int i = lane(); i < state.count; i += 32)
+      ends |= row.tables().stop_criteria.end_ids[i] == token;
+    if (any_lane(ends)) return kEndId;
+    return length - row.prompt_length() >= state.max_tokens ? kLength : kNone;
+  }
+};

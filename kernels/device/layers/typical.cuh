@@ -1,0 +1,29 @@
+#include "core/layer.cuh"
+#include "layers/common/depths.cuh"
+#include "select/rank.cuh"
+
+// Typical sampling. A token's surprise is as far from the entropy as its level is from the mean
+// level, so the kept tokens are those in a band of values around that mean.
+struct TypicalLayer : Layer {
+  static INLINE float value_of(float level) { return kFromProbs ? exp2f(level) : level; }
+
+  static NOINLINE void filter(const Row&) {
+    float p = shared().row.state.typical.p;
+    Depths depths = measure_depths(true);
+    Weigher weigher = view_weigher();
+    auto level_at = [&](float depth) {
+      return weigher.top_level - __fdividef(depth, weigher.scale);
+    };
+    Ranking ranking = {true, level_at(depths.mean)};
+    // Down to this depth lies more than p of the mass (by Markov's inequality), and all that is
+    // deeper is further from the mean than the best token is.
+    float reach =
+        1.01f * fmaxf(sqrtf(__fdividef(depths.mean_square, 1 - p)), 2 * float(depths.mean));
+    float floor = fminf(value_of(level_at(reach + 0.01f)), weigher.top);
+    Token last = find_cut(p * depths.total, true, floor, ranking).token;
+    if (last.id < 0) return;
+    float radius = -ranking.score(last.value);
+    raise_floor(fminf(value_of(ranking.centre - radius), last.value));
+    keep_from({fmaxf(value_of(ranking.centre + radius), last.value), 0});
+  }
+};

@@ -1,0 +1,166 @@
+// The one read of the logits. Several blocks share a row, and summarise each of its tiles.
+
+#include "scan/summarize.cuh"
+
+// Which row a block works on, and its place among that row's blocks.
+struct Place {
+  int index, block;
+
+  INLINE explicit Place(int blocks) : index(blockIdx.x / blocks), block(blockIdx.x % blocks) {}
+};
+
+// The batches that a lane scans: the one at `id`, and every `stride` ids below it down to `low`.
+// Low ids come last, because models put their likely tokens there, and the selection finds them
+// still in the cache.
+struct Share {
+  int id, stride, low;
+
+  INLINE Share(int vocab, int block, int blocks, int low = 0)
+      : id(((vocab - 1) / kBatchIds - (warp() * blocks + block)) * kBatchIds +
+           lane() / kGroup * kTile + lane() % kGroup * kSpan),
+        stride(blocks * kWarps * kBatchIds),
+        low(low & -kBatchIds) {}
+};
+
+// Any thread: what to pass to `scan`. Kernels call this first of all, so that the logits travel
+// while the slot's parameters do. Those of a row that is not aligned wait in the cache.
+INLINE Batch begin_scan(const Logit* logits, int vocab, Share share) {
+  Batch batch = load_batch(logits, is_aligned(logits) ? vocab : 0, share.id);
+  if (!is_aligned(logits) && share.id >= share.low) {
+#pragma unroll
+    for (int u = 0; u < kAhead; ++u) prefetch(logits + min(share.id + u * kStep, vocab - 1));
+  }
+  return batch;
+}
+
+// One whole warp: `scan_share` for an aligned row without edits.
+template <bool kLoadsAhead, class Visit>
+INLINE void scan_unedited(const Logit* logits, Share share, Batch batch, Detail detail, float scale,
+                          Summary* summaries, Summary* raw, Visit visit) {
+#pragma unroll 1
+  for (int id = share.id;; id -= share.stride) {
+    bool more = id - share.stride >= share.low;
+    auto load_next = [&] {
+      return load_batch(logits, kIntMax, batch_ids(id - share.stride).of[0]);
+    };
+    Batch next;
+    if (kLoadsAhead && more) next = load_next();
+#pragma unroll
+    for (int u = 0; u < kAhead; ++u) visit(batch.of[u], id + u * kStep);
+    Maxima maxima = maxima_of(batch);
+    Summary summary = summarize_batch(batch, maxima, id, detail, scale, summaries);
+    if (raw) {
+      if (detail == kMass && scale == kUnitScale) {
+        record(summary, id, raw);
+      } else {
+        summarize_batch(batch, maxima, id, kMass, kUnitScale, raw);
+      }
+    }
+    if (!more) return;
+    batch = kLoadsAhead ? next : load_next();
+  }
+}
+
+// One whole warp: summarises its share of a row after `edits` into `summaries`, and as it is stored
+// into `raw` unless that is null. Every lane also calls `visit(span, id)` on its stored spans.
+//
+// Edits leave work for the caller to share out, as `scan` does: spans in `Shared::list`, without
+// which some maxima are too low, and stale tiles in `Shared::listed`. Those are listed where they
+// are few, or crowd in the warp's last batch as likely tokens do, and one warp would hold up its
+// block. `complete_plan` has cleared both counts.
+//
+// `kLoadsAhead` loads a batch while the one before is summarised. Kernels that can also edit have
+// too few registers for that.
+template <bool kLoadsAhead = false, class Visit = Idle>
+INLINE void scan_share(const Logit* logits, Share share, Batch batch, unsigned edits, Detail detail,
+                       float scale, Summary* summaries, Summary* raw, Visit visit = {}) {
+  int vocab = shared().row.vocab, id = share.id;
+  bool aligned = is_aligned(logits);
+  if (id < share.low) return;
+  if (!aligned) {
+    batch = load_ragged_batch(logits, vocab, batch_ids(id));
+  } else if (vocab % kSpan) {
+#pragma unroll
+    for (int u = 0; u < kAhead; ++u) trim(batch.of[u], vocab - id - u * kStep);
+  }
+  if (aligned & !edits)
+    return scan_unedited<kLoadsAhead>(logits, share, batch, detail, scale, summaries, raw, visit);
+#pragma unroll 1
+  while (true) {
+    BatchIds spans = batch_ids(id);
+    const auto& ids = spans.of;
+    Reach reach = {};
+    if (edits & ~kMaskLayers) reach = reach_of(edits & ~kDenseLayers, ids);
+    unsigned banned = edits & kMaskLayers ? banned_in(edits, ids) : 0;
+#pragma unroll
+    for (int u = 0; u < kAhead; ++u) visit(batch.of[u], ids[u]);
+    Maxima maxima;
+    if (raw || !(edits & (kDenseLayers | kMaskLayers))) maxima = maxima_of(batch);
+    if (raw) summarize_batch(batch, maxima, id, kMass, kUnitScale, raw);
+    bool stale = summarize_quickly(logits, batch, maxima, spans, edits, reach, banned, detail,
+                                   scale, summaries);
+    if (unsigned lanes = ballot(stale)) {
+      bool later = detail != kMass || id - share.stride < share.low;
+      if (in_group(lanes)) {
+        prefetch_edits(edits, ids);
+#pragma unroll
+        for (int u = 0; u < kAhead; ++u) prefetch(logits + min(ids[u], vocab - 1));
+        if (later && lane() % kGroup == 0)
+          shared().listed[reserve(shared().tiles_listed, 1)] = id / kTile;
+      }
+      sync_warp();  // orders this batch's summaries before their replacements
+#pragma unroll 1
+      for (int tile = (id & -kBatchIds) / kTile; lanes && !later; lanes >>= kGroup, ++tile)
+        if (lanes & kFirstGroup) summarize_edited(logits, edits, tile, detail, scale, summaries);
+    }
+    if ((id -= share.stride) < share.low) return;
+    spans = batch_ids(id);
+    batch = aligned ? load_batch(logits, kIntMax, ids[0]) : load_ragged_batch(logits, vocab, spans);
+  }
+}
+
+// A row's workspace: the summaries of what is sampled from, and of `Row::reference`.
+struct Workspace {
+  Summary sampled[kMaxTiles], reference[kMaxTiles];
+};
+
+// One whole warp: summarises its share of a reference that is not the row's logits.
+NOINLINE void scan_reference(Share share, Summary* summaries) {
+  const Row& row = shared().row;
+#pragma unroll 1
+  for (int id = share.id; id >= share.low; id -= share.stride)
+#pragma unroll 1
+    for (int u = 0; u < kAhead; ++u)
+      summarize_edited(row.reference, 0, (id & -kBatchIds) / kTile + u, kMass, kUnitScale,
+                       summaries);
+}
+
+// The whole block: scans its share of the planned row.
+INLINE void scan(Share share, const Batch& batch, Workspace* workspace) {
+  const Row& row = shared().row;
+  const Plan& plan = row.plan;
+  bool raw = plan.scores_reference, apart = row.reference != row.logits;
+  unsigned edits = row.active & kEditingLayers;
+  Shared& sh = shared();
+  scan_share(row.logits, share, batch, edits, plan.detail, plan.scale, workspace->sampled,
+             raw & !apart ? workspace->reference : nullptr);
+  if (raw & apart) scan_reference(share, workspace->reference);
+  if (!(edits & ~kMaskLayers)) return;
+  __syncthreads();
+#pragma unroll 1
+  for (int i = threadIdx.x; i < min(sh.spans_listed, kListedSpans); i += kThreads)
+    raise_by_span(row.logits, edits, sh.list.spans[i], workspace->sampled);
+#pragma unroll 1
+  for (int i = warp(); i < sh.tiles_listed; i += kWarps)
+    summarize_edited(row.logits, edits, sh.listed[i], plan.detail, plan.scale, workspace->sampled);
+}
+
+// The whole block: whether it is the last of its row's blocks to finish scanning. That block goes
+// on to select. No block ever waits for another.
+INLINE bool scanned_last(unsigned* counter, int blocks) {
+  __syncthreads();
+  if (blocks == 1) return true;
+  if (threadIdx.x == 0) shared().last_block = arrive_last(counter, blocks);
+  __syncthreads();
+  return shared().last_block;
+}

@@ -1,0 +1,116 @@
+// Log-probs and probabilities. The whole block calls every function here.
+
+#include "select/draw.cuh"
+
+// Where a row's best tokens go.
+struct TopOutput {
+  long long* ids;
+  float* log_probs;
+  int width;  // at most `kListSize`
+
+  INLINE void put(int place, int id, float log_prob) const {
+    global(ids)[place] = log_prob > -INF ? id : -1;
+    global(log_probs)[place] = log_prob;
+  }
+  // One whole warp.
+  INLINE void clear_by_warp() const {
+#pragma unroll 1
+    for (int i = lane(); i < width; i += 32) put(i, -1, -INF);
+  }
+  INLINE void clear_from(int place) const {
+    int i = threadIdx.x;
+    if (i >= place && i < width) put(i, -1, -INF);
+  }
+};
+
+// Reports a distribution that has all its mass on `only`, and returns the log-prob of `id`.
+INLINE float score_certain(int only, int id, int wanted, const TopOutput& top) {
+  if (wanted && threadIdx.x == 0) top.put(0, only, 0);
+  top.clear_from(wanted ? 1 : 0);
+  return id == only ? 0 : -INF;
+}
+
+// Reports the best `wanted` tokens of the kept set, and returns the log-prob of `token` in it.
+INLINE float score_view(Token token, int wanted, TopOutput top) {
+  Shared& sh = shared();
+  if (sh.view.top == INF) return score_certain(best_token().id, token.id, wanted, top);
+  post_mass();
+  int n = 0;
+  if (wanted && sh.view.narrowed) {
+    // `measure` leaves the old maximum in a tile that has lost all its tokens.
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i)
+      if (__float_as_int(sh.tiles[own_tile(i)].mass) < 0) sh.tiles[own_tile(i)].top = -INF;
+  }
+  if (wanted) {
+    n = list_best(wanted);
+  } else {
+    __syncthreads();
+  }
+  float log_mass = logf(posted_mass());
+  Weigher weigher = view_weigher();
+  auto log_prob = [&](Token t) {
+    bool clipped = t.id == sh.kept.clipped_id;
+    return (clipped ? log2f(sh.kept.clipped_weight) : weigher.exponent(t.value)) * kLn2 - log_mass;
+  };
+  if (int i = threadIdx.x; i < n) top.put(i, sh.list.token[i].id, log_prob(sh.list.token[i]));
+  top.clear_from(n);
+  return log_prob(token);
+}
+
+// Reports what the raw search has found, and returns the raw log-prob of `id`.
+NOINLINE float score_searched(int id, TopOutput top) {
+  Shared& sh = shared();
+  float value = load_value(sh.row.reference, id), log_mass = logf(posted_mass());
+  int wanted = sh.row.plan.logprobs;
+  Weigher weigher(sh.raw.top, kUnitScale);
+  auto log_prob = [&](float z) { return weigher.exponent(z) * kLn2 - log_mass; };
+  rank_keys(sh.gathered, [&](int index, Key key, int rank) {
+    if (rank < wanted) top.put(rank, id_of(key), log_prob(sh.list.value[index]));
+  });
+  top.clear_from(wanted);
+  return log_prob(value);
+}
+
+// `score_choice`, by a selection of its own.
+NOINLINE float score_afresh(Choice choice, const Workspace* workspace, TopOutput top) {
+  const Row& row = shared().row;
+  const Plan& plan = row.plan;
+  Token token = choice.token;
+  if (bool raw = plan.scores_reference; raw || plan.logprobs_mode == kProcessed) {
+    if (raw) prefetch(row.reference + token.id);
+    open_view(raw ? row.reference : row.logits, raw ? 0 : row.active & kEditingLayers,
+              raw ? kUnitScale : plan.scale, kMass,
+              raw ? workspace->reference : workspace->sampled);
+    // The last token of a clipped top-p was drawn at a lowered value.
+    token.value = raw ? load_value(row.reference, token.id)
+                      : element(read_span(token.id & -kSpan), token.id % kSpan);
+  } else if (choice.certain) {
+    return score_certain(token.id, token.id, plan.logprobs, top);
+  }
+  return score_view(token, plan.logprobs, top);
+}
+
+// Reports the log-probs that the plan asks for, and returns the chosen token's. Ends the view that
+// `choose` left.
+INLINE float score_choice(Choice choice, const Workspace* workspace, TopOutput top) {
+  if (raw_search_succeeded()) return score_searched(choice.token.id, top);
+  return score_afresh(choice, workspace, top);
+}
+
+// Writes the distribution that `choice` was drawn from; all zeros if there is no choice.
+NOINLINE void write_probs(Choice choice, int vocab, float* probs) {
+  probs = global(probs);
+  int only = choice.certain ? choice.token.id : -1;
+#pragma unroll 1
+  for (int id = threadIdx.x; id < vocab; id += kThreads) probs[id] = id == only;
+  if (choice.certain || choice.token.id < 0) return;
+  float unit = 1 / kept_mass();
+  Weigher weigher = view_weigher();
+  visit_listed(0, list_tiles(-INF), [&](const Span& span, int id) {
+    Span weights = kept_weights(span, id, weigher);
+#pragma unroll
+    for (int j = 0; j < kSpan; ++j)
+      if (weights.z[j] > 0) probs[id + j] = weights.z[j] * unit;
+  });
+}

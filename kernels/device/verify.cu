@@ -1,0 +1,193 @@
+// Verifies draft tokens: the ordinary step, at one depth of the drafts per launch.
+//
+// A row's node says which of its logits come next: 0 at first, and i + 1 once draft i is accepted.
+// Only accepted tokens are added to the slot, so no layer ever sees a rejected one.
+//
+// In a small batch, the first launch also looks ahead. If a request's layers do not depend on its
+// history, other blocks decide its later positions at the same time, as if all drafts before were
+// accepted, and the block that finishes last adds the tokens for which that came true.
+
+#include "scan/launch.cuh"
+#include "select/log_probs.cuh"
+#include "select/residual.cuh"
+
+// Any thread: an element of an int32 or int64 matrix, brought into the range of an int.
+INLINE int load_index(const void* matrix, bool wide, long long place) {
+  if (!wide) return static_cast<const int*>(matrix)[place];
+  return min(max(static_cast<const long long*>(matrix)[place], -2ll), (long long)kIntMax);
+}
+
+// Any thread: a row's draft i, or a negative number if there is none.
+INLINE int draft_id(const VerifyArgs& args, long long index, int i) {
+  return i < args.drafts ? load_index(args.ids, args.wide_ids, index * args.drafts + i) : -1;
+}
+
+// The whole block: the first draft that follows a node and is this token, or -1.
+INLINE int find_child(const VerifyArgs& args, long long index, int node, int token) {
+  if (!args.parents) return draft_id(args, index, node) == token ? node : -1;
+  int child = kIntMax;
+  for (int i = threadIdx.x; i < args.drafts; i += kThreads) {
+    int parent = load_index(args.parents, args.wide_parents, index * args.parent_stride + i);
+    if ((draft_id(args, index, i) == token) & (parent == node - 1)) child = min(child, i);
+  }
+  child = block_min(child);
+  return child < kIntMax ? child : -1;
+}
+
+INLINE bool looks_ahead(const VerifyArgs& args, const Row& row) {
+  bool resets_p = (row.state.top_p.log2_decay < 0) & (row.state.top_p.reset_id >= 0);
+  return !(row.state.core.uses & args.sequential) & !resets_p;
+}
+
+// A row's part of the result.
+struct Outputs {
+  const VerifyArgs& args;
+  long long first;
+
+  INLINE Outputs(const VerifyArgs& args, long long index)
+      : args(args), first(index * (args.drafts + 1)) {}
+  INLINE long long& token(int depth) const {
+    return static_cast<long long*>(args.token_ids)[first + depth];
+  }
+  INLINE float& log_prob(int depth) const {
+    return static_cast<float*>(args.log_probs)[first + depth];
+  }
+  INLINE TopOutput top(int depth) const {
+    long long place = (first + depth) * args.max_logprobs;
+    return {static_cast<long long*>(args.top_ids) + place,
+            static_cast<float*>(args.top_log_probs) + place, args.max_logprobs};
+  }
+};
+
+// The whole block: `choose` for a row without filters, but with no draw: unless the choice is
+// certain or the row fails, its token is a stand-in.
+INLINE Choice open_unfiltered(const Row& row, const Workspace* workspace) {
+  unsigned edits = row.active & kEditingLayers;
+  float top = open_view(row.logits, edits, row.plan.scale, kMass, workspace->sampled).value;
+  if (top == INF) return {best_token(), true};
+  return {{0, top > -INF ? 0 : -1}, false};
+}
+
+// The whole block: decides and reports the token at one depth; -1 if the row fails there.
+INLINE void decide(const VerifyArgs& args, long long index, int node, int depth,
+                   const Workspace* workspace) {
+  const Row& row = shared().row;
+  int draft = args.probs ? draft_id(args, index, node) : -1;
+  bool filtered =
+      row.plan.top_k | (row.plan.top_p < 1) | (row.active & (kEarlyLayers | kLateLayers));
+  Choice choice = {{0, -1}, false};
+  if (shared().scanned)
+    choice = args.probs && !filtered ? open_unfiltered(row, workspace) : choose(workspace);
+  if (args.probs && choice.token.id >= 0 && !choice.certain) {
+    const float* q = static_cast<const float*>(args.probs) + index * args.probs_stride +
+                     node * args.probs_node_stride;
+    choice.token = accept_or_resample(draft < args.vocab ? draft : -1, draft >= 0 ? q : nullptr);
+  }
+  bool drew = unsigned(choice.token.id) < unsigned(args.vocab);
+  Outputs outputs(args, index);
+  float log_prob = 0;
+  if (drew && row.plan.logprobs >= 0) {
+    log_prob = score_choice(choice, workspace, outputs.top(depth));
+  } else {
+    outputs.top(depth).clear_from(0);
+  }
+  if (threadIdx.x == 0) {
+    outputs.token(depth) = drew ? choice.token.id : -1;
+    outputs.log_prob(depth) = log_prob;
+  }
+}
+
+// The whole block: completes the result of a row that has added `count` tokens.
+INLINE void finish_row(const VerifyArgs& args, long long index, int count) {
+  const Row& row = shared().row;
+  Outputs outputs(args, index);
+  TopOutput top = outputs.top(0);
+#pragma unroll 1
+  for (int i = count * top.width + threadIdx.x; i < (args.drafts + 1) * top.width; i += kThreads)
+    top.put(i, -1, -INF);
+#pragma unroll 1
+  for (int depth = count + threadIdx.x; depth <= args.drafts; depth += kThreads) {
+    outputs.token(depth) = -1, outputs.log_prob(depth) = 0;
+    if (depth < args.drafts) static_cast<long long*>(args.path)[index * args.drafts + depth] = -1;
+  }
+  if (threadIdx.x == 0) {
+    const auto& core = row.state.core;
+    static_cast<int*>(args.num_tokens)[index] = count;
+    static_cast<int*>(args.finish_reasons)[index] = core.live     ? core.finish
+                                                    : row.skipped ? kNone
+                                                                  : kError;
+    static_cast<float*>(args.cum_log_probs)[index] = core.live ? core.cum_log_prob : 0;
+  }
+}
+
+// The whole block: adds the decided tokens from `args.depth` to below `end`, for as long as each is
+// a draft, and leaves the row's next node: -1 if it is done.
+INLINE void commit(const VerifyArgs& args, long long index, int node, int end) {
+  const Row& row = shared().row;
+  Outputs outputs(args, index);
+  int depth = args.depth;
+  if (!row.running()) node = -1;
+#pragma unroll 1
+  while (node >= 0 && depth < end) {
+    int token = outputs.token(depth);
+    float log_prob = outputs.log_prob(depth);
+    if (token < 0) {
+      fail();
+      node = -1;
+      break;
+    }
+    int child = depth < args.max_depth ? find_child(args, index, node, token) : -1;
+    advance(token, log_prob);
+    if (threadIdx.x == 32 && depth < args.drafts)
+      static_cast<long long*>(args.path)[index * args.drafts + depth] = child;
+    __syncthreads();
+    node = child >= 0 && row.running() ? child + 1 : -1;
+    ++depth;
+  }
+  if (threadIdx.x == 0) static_cast<long long*>(args.nodes)[index] = node;
+  if (node < 0) finish_row(args, index, depth);
+}
+
+// Any thread: the arguments with which `scan_slot` reads a node's logits.
+INLINE RowArgs inputs_at(const VerifyArgs& args, int node, int ahead) {
+  RowArgs inputs = args;
+  inputs.logits = static_cast<Logit*>(args.logits) + node * args.node_stride;
+  inputs.reference = static_cast<Logit*>(args.reference) + node * args.node_stride;
+  inputs.bitmask = static_cast<unsigned*>(args.bitmask) + node * args.bitmask_node_stride;
+  if (ahead) {
+    inputs.workspace = static_cast<Workspace*>(args.ahead_workspace) + (ahead - 1) * args.rows;
+    inputs.counters = static_cast<unsigned*>(args.ahead_counters) + ahead * args.rows;
+  }
+  return inputs;
+}
+
+KERNEL verify(const VerifyArgs args) {
+  Row& row = shared().row;
+  Place place(args.blocks);
+  int ahead = unsigned(place.index) / args.rows, index = place.index -= ahead * args.rows;
+  await_predecessor();
+  int node = args.depth ? static_cast<const long long*>(args.nodes)[index] : ahead;
+  if (node < 0) return;
+
+  int draft_before = ahead ? draft_id(args, index, ahead - 1) : 0;
+  auto plan_position = [&] {
+    if (row.state.core.uses & args.refused) return false;
+    if (ahead) {
+      if (!looks_ahead(args, row) || draft_before < 0) return false;
+      if (threadIdx.x == 0) {
+        row.state.core.length += ahead;
+        plan_request(row, args.layers, args.probs);
+      }
+      __syncthreads();
+    }
+    return true;
+  };
+  const Workspace* workspace = scan_slot(inputs_at(args, node, ahead), place, args.probs,
+                                         plan_position, [] { prepare_draw(); });
+  if (!workspace) return;
+  decide(args, index, node, args.depth + ahead, workspace);
+  if (shared().scanned && ahead && threadIdx.x == 0) row.state.core.length -= ahead;
+
+  if (!scanned_last(static_cast<unsigned*>(args.ahead_counters) + index, args.reach)) return;
+  commit(args, index, node - ahead, args.depth + (looks_ahead(args, row) ? args.reach : 1));
+}

@@ -1,6 +1,0 @@
-// Removes the tokens whose probability is below epsilon.
-struct EpsilonCutoffLayer : Layer {
-  static INLINE void filter(const Row& row) {
-    keep_heavier(row.state.epsilon_cutoff.cutoff * kept_mass());
-  }
-};
