@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from decoding.kernels.cuda.backend import CudaBackend, PreparedDraw
-from decoding.kernels.protocol import Draw, LogprobsMode, Stage
+from decoding.kernels.protocol import DrawOptions, LogprobsMode, Stage
 from decoding.layers.base import BaseSamplingLayer, LayerFactory
 from decoding.layers.beam_search import BeamLogProbsLayer, BeamSearchLayer, refuse_beams
 from decoding.layers.core import inputs
@@ -78,9 +78,9 @@ class DynamicDecodeLayer(BaseSamplingLayer):
             if (layer._defines("edit") or layer._defines("forward")) and not layer._device_code()
         )
         masks = sum(x._bit for x in self.layers if isinstance(x, TokenBitmaskLayer))
-        self._masked_step, self._step = Draw(self._bits), Draw(self._bits & ~masks)
+        self._masked_step, self._step = DrawOptions(self._bits), DrawOptions(self._bits & ~masks)
         self._drawing = [layer for layer in self.layers if isinstance(layer, DrawingLayer)]
-        self._any_draw = Draw(self._slots.bits(Stage.DRAW, Stage.LATE_FILTER))
+        self._any_draw = DrawOptions(self._slots.bits(Stage.DRAW, Stage.LATE_FILTER))
         self._search = next((x for x in self.layers if isinstance(x, BeamSearchLayer)), None)
         self._requests = self._search or self._slots
         one_launch = self._fuses and not (self._unfusable or self._search or self._slots.observed)

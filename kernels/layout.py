@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from decoding.kernels.protocol import Request
+from decoding.kernels.protocol import PackedRequest
 
 STATE_BYTES = 512
 """The distance between the states of two slots. One warp loads a state with one instruction."""
@@ -97,7 +97,7 @@ class Section:
             self.table_end += _round_up(length * dtype.itemsize, 16)
         self.size = self.state_end - state_start + self.table_end - table_start
 
-    def pack(self, values: Mapping[str, Any], request: Request) -> None:
+    def pack(self, values: Mapping[str, Any], request: PackedRequest) -> None:
         """Add values to a request. Fields left out are 0; a table is filled from its start."""
         self._packer.pack_into(request.state, self._start, *[values.get(f, 0) for f in self.fields])
         for name in values:

@@ -87,14 +87,14 @@ class TokenRows(NamedTuple):
         return [end - start for start, end in zip(self.bounds, self.bounds[1:], strict=False)]
 
 
-class Request(NamedTuple):
+class PackedRequest(NamedTuple):
     """A request as it is stored: the bytes of its state, and parts of its tables by offset."""
 
     state: bytearray
     tables: "list[tuple[int, array[int] | array[float]]]"
 
 
-class Draw(NamedTuple):
+class DrawOptions(NamedTuple):
     """What a draw does, apart from its batch."""
 
     layers: int  # a bit for each layer that takes part
@@ -159,7 +159,9 @@ class Backend(Protocol):
     def upload(self, tensor: Tensor) -> Tensor:
         """The tensor on the device, without synchronising."""
 
-    def admit(self, slots: list[int], requests: list[Request], prompts: TokenRows) -> None: ...
+    def admit(
+        self, slots: list[int], requests: list[PackedRequest], prompts: TokenRows
+    ) -> None: ...
 
     def append(self, slots: Tensor, tokens: TokenRows | Tensor, resumes: bool = False) -> None:
         """Add tokens; a tensor is int64 `[n, m]`, and a negative id ends its row."""
@@ -173,7 +175,7 @@ class Backend(Protocol):
 
     def draw(
         self,
-        draw: Draw,
+        draw: DrawOptions,
         logits: Tensor,
         slots: Tensor,
         result: DecodeResult,

@@ -11,10 +11,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from decoding.kernels import shard_torch_search as search
-from decoding.kernels.cuda.exchanges import MOST_LISTED, Needs, Ranks, owned_ids
+from decoding.kernels.cuda.exchanges import MAX_SHARD_CANDIDATES, Needs, Ranks, owned_ids
 from decoding.kernels.portable.backend import TorchBackend
 from decoding.kernels.portable.draw import ranked, row_numbers
-from decoding.kernels.protocol import ATTEMPTS, REJECT_FROM, Draw, LogprobsMode, Part, Plan, Stage
+from decoding.kernels.protocol import (
+    ATTEMPTS,
+    REJECT_FROM,
+    DrawOptions,
+    LogprobsMode,
+    Part,
+    Plan,
+    Stage,
+)
 from decoding.kernels.shard_torch_search import Cut, gather
 from decoding.kernels.storage import Storage, Views
 from decoding.philox import Purpose, uniforms
@@ -76,7 +84,7 @@ class TorchShard(TorchBackend):
         """Draw from this rank's columns and the others', fill `result` and advance the slots."""
         self._bitmask, self._rounds = bitmask, needs.rounds(logits.dtype)
         with torch.inference_mode():
-            self.draw(Draw(layers), logits[:, : len(self._ids)], slots, result)
+            self.draw(DrawOptions(layers), logits[:, : len(self._ids)], slots, result)
 
     def _bits(self, *stages: Stage) -> int:
         return sum(layer._bit for layer in self._layers if layer.stage in stages)
@@ -114,7 +122,7 @@ class TorchShard(TorchBackend):
         z, reference = pad(z, spare, value=-math.inf), pad(reference, spare, value=-math.inf)
         top_k, local_top = self.plan(layers, slots).top_k, z.amax(1, keepdim=True)
         z.masked_fill_(local_top.isnan(), -math.inf)
-        small, large = (top_k > 0) & (top_k <= MOST_LISTED), top_k > MOST_LISTED
+        small, large = (top_k > 0) & (top_k <= MAX_SHARD_CANDIDATES), top_k > MAX_SHARD_CANDIDATES
         best = _best(z, max(int((top_k * small).max()), 1), self._ids.start)
         counts = search.first_counts(z[large])
         tops, values, ids, counts = gather(self._ranks, local_top, *best, counts)

@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from decoding.kernels.protocol import Draw, Route, Stage
+from decoding.kernels.protocol import DrawOptions, Route, Stage
 from decoding.layers.base import BaseSamplingLayer, LayerFactory
 from decoding.layers.core.inputs import BatchSlots
 from decoding.layers.stop_criteria import StopCriteriaLayer
@@ -57,5 +57,5 @@ class DrawingLayer(BaseSamplingLayer):
         reference: Tensor | None = None,
     ) -> None:
         layers = self._slots.bits(Stage.DRAW, Stage.LATE_FILTER)
-        draw = Draw(layers, self._route, keep_foreign, from_probs)
+        draw = DrawOptions(layers, self._route, keep_foreign, from_probs)
         self._slots.draw(draw, logits, slots, result, reference=reference)

@@ -16,7 +16,7 @@ from decoding.layers.temperature import TemperatureLayer
 from decoding.params import SamplingParams
 
 # A token's 16-bit entry: see penalty.cuh.
-_IN_PROMPT, _MOST_COUNTED = -0x8000, 0x7FFF
+_IN_PROMPT, _MAX_COUNT = -0x8000, 0x7FFF
 _LEAST_FLOAT32 = 2.0**-149
 
 
@@ -47,7 +47,7 @@ class PenaltyLayer(BaseSamplingLayer):
         return LogitBiasLayer, *dense, type(self), MinTokensLayer, TemperatureLayer
 
     def tables(self) -> Tables:
-        width, full = self.capacity.table_width, self.capacity.max_seq_len // _MOST_COUNTED
+        width, full = self.capacity.table_width, self.capacity.max_seq_len // _MAX_COUNT
         excess = 4 << (full // 4).bit_length()  # few distinct sizes, so few compiles
         return {
             "entries": (torch.int16, width),
@@ -88,9 +88,9 @@ class PenaltyLayer(BaseSamplingLayer):
         places = entries.flatten().nonzero()[:, 0]
         rows = places // entries.shape[1]
         ids = places.sub(rows, alpha=entries.shape[1])
-        counts = (entries.take(places) & _MOST_COUNTED).int()
-        if len(counts) and counts.max() == _MOST_COUNTED:
-            self._recount_full(counts, counts == _MOST_COUNTED, slots[rows], ids)
+        counts = (entries.take(places) & _MAX_COUNT).int()
+        if len(counts) and counts.max() == _MAX_COUNT:
+            self._recount_full(counts, counts == _MAX_COUNT, slots[rows], ids)
         repetition, presence, frequency = (
             field.index_select(0, slots).index_select(0, rows)
             for field in (state.repetition, state.presence, state.frequency)
@@ -111,7 +111,7 @@ class PenaltyLayer(BaseSamplingLayer):
         if change.prompt:
             counted = self.state.counts_prompt[slots]
             entries, added = torch.where(counted, 0, _IN_PROMPT), added * counted
-        counts = (entries & _MOST_COUNTED) + (-added if change.taken_back else added)
+        counts = (entries & _MAX_COUNT) + (-added if change.taken_back else added)
         if change.taken_back:
-            self._recount_full(counts, entries & _MOST_COUNTED == _MOST_COUNTED, slots, ids)
-        table[slots, ids] = (entries & _IN_PROMPT | counts.clamp(max=_MOST_COUNTED)).short()
+            self._recount_full(counts, entries & _MAX_COUNT == _MAX_COUNT, slots, ids)
+        table[slots, ids] = (entries & _IN_PROMPT | counts.clamp(max=_MAX_COUNT)).short()

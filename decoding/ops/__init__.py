@@ -16,7 +16,7 @@ from decoding.ops.compat import (
     top_p_sampling_reject,
 )
 from decoding.ops.inputs import (
-    MOST_TOP,
+    MAX_TOP,
     TOP_P_MODES,
     ZERO,
     Rows,
@@ -101,7 +101,7 @@ def sample(
         rows.real(top_p, "top_p", 1),
         rows.real(min_p, "min_p", 1),
     )
-    wanted = -1 if logprobs is None else whole(logprobs, "logprobs", 0, MOST_TOP)
+    wanted = -1 if logprobs is None else whole(logprobs, "logprobs", 0, MAX_TOP)
     clipped = choice(top_p_mode, "top_p_mode", TOP_P_MODES) == 1
     mode = choice(logprobs_mode, "logprobs_mode", _LOGPROBS_MODES)
     out = draw(
@@ -155,5 +155,5 @@ def score(
     """
     rows = Rows(logits, "logits")
     tokens = rows.integers(token_ids, "token_ids", shared=False)
-    divisor, top_n = rows.real(temperature, "temperature"), whole(top_n, "top_n", 0, MOST_TOP)
+    divisor, top_n = rows.real(temperature, "temperature"), whole(top_n, "top_n", 0, MAX_TOP)
     return Scores(*torch.ops.decoding.score.default(logits, tokens, *divisor, top_n))

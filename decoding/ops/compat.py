@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from decoding.ops.inputs import (
-    MOST_TOP,
+    MAX_TOP,
     ONE,
     TOP_P_MODES,
     ZERO,
@@ -73,7 +73,7 @@ def top_p_sampling(
     p = rows.real(ps, "ps", 1)
     least = ZERO if threshold is None else rows.real(threshold, "threshold")
     clipped = choice(mode, "mode", ("non-truncated", "truncated")) == 1
-    k = whole(k, "k", 0, MOST_TOP) if return_top else -1
+    k = whole(k, "k", 0, MAX_TOP) if return_top else -1
     seeds = _paddle_seed(rows, seed) if topp_seed is None else rows.seed(topp_seed, "topp_seed")
     arguments = seeds, ZERO, ONE, ZERO, p, ZERO, least
     out = draw(x, arguments, from_probs=True, clipped=clipped, logprobs=k)

@@ -11,8 +11,8 @@ from decoding.layers.core.inputs import check_dtype, check_integers, check_tenso
 from decoding.params import FLOAT32_MAX
 from decoding.philox import signed
 
-MOST_TOKENS = 1 << 21
-MOST_TOP = 512
+MAX_TOKENS = 1 << 21
+MAX_TOP = 512
 INT64_MAX = 2**63 - 1
 
 Argument = tuple[Tensor | None, float]
@@ -30,9 +30,9 @@ def check_rows(x: Any, name: str) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
     check_tensor(x, name, 2, x.device)
     check_dtype(x.dtype, name)
-    if not 1 <= x.shape[1] <= MOST_TOKENS:
+    if not 1 <= x.shape[1] <= MAX_TOKENS:
         raise ValueError(
-            f"{name} has the shape {list(x.shape)}, but must have 1 to {MOST_TOKENS} columns"
+            f"{name} has the shape {list(x.shape)}, but must have 1 to {MAX_TOKENS} columns"
         )
 
 

@@ -8,7 +8,13 @@ from torch import Tensor
 
 from decoding.decoder import DynamicDecodeLayer
 from decoding.kernels.cuda.backend import CudaBackend
-from decoding.kernels.cuda.exchanges import MOST_LISTED, MOST_RANKS, NUCLEUS_LISTED, Needs, Ranks
+from decoding.kernels.cuda.exchanges import (
+    MAX_RANKS,
+    MAX_SHARD_CANDIDATES,
+    NUCLEUS_CANDIDATES,
+    Needs,
+    Ranks,
+)
 from decoding.kernels.cuda.shards import CudaShard
 from decoding.kernels.protocol import Stage
 from decoding.kernels.shard_torch import TorchShard
@@ -64,8 +70,8 @@ class ShardedDecodeLayer(DynamicDecodeLayer):
 
     def _build_shard(self) -> None:
         size, padded = self._ranks.size, self.capacity.vocab_size_padded
-        if size > MOST_RANKS:
-            raise ValueError(f"process_group has {size} ranks, and at most {MOST_RANKS} can share")
+        if size > MAX_RANKS:
+            raise ValueError(f"process_group has {size} ranks, and at most {MAX_RANKS} can share")
         if padded % size:
             raise ValueError(
                 f"vocab_size_padded={padded} must be a multiple of the {size} ranks of "
@@ -126,13 +132,13 @@ class ShardedDecodeLayer(DynamicDecodeLayer):
         top_k, top_p = self._drawing
         k, has_p = (top_k.pack(params) or {"k": 0})["k"], bool(uses & top_p._bit)
         needs = Needs(picks=params.logprobs is not None, reported=params.logprobs or 0)
-        if 0 < k <= MOST_LISTED:
-            return needs._replace(listed=k if k > 1 else 0)
+        if 0 < k <= MAX_SHARD_CANDIDATES:
+            return needs._replace(num_top=k if k > 1 else 0)
         return needs._replace(
-            listed=MOST_LISTED if k else NUCLEUS_LISTED * has_p,
+            num_top=MAX_SHARD_CANDIDATES if k else NUCLEUS_CANDIDATES * has_p,
             large_k=k > 0,
             searches_p=has_p,
-            portions=bool(k or has_p or uses & self._filter_bits),
+            kept_masses=bool(k or has_p or uses & self._filter_bits),
             picks=True,
             edits=bool((k or has_p) and uses & self._edit_bits),
         )

@@ -13,7 +13,7 @@ from decoding.kernels.jit import program
 from decoding.kernels.jit.program import TILE, Program, assemble
 from decoding.kernels.jit.runtime import Launcher, Runtime
 from decoding.kernels.layout import Struct
-from decoding.kernels.protocol import Change, Draw, Part, Request, TokenRows
+from decoding.kernels.protocol import Change, DrawOptions, PackedRequest, Part, TokenRows
 from decoding.kernels.storage import Storage
 from decoding.result import RESULT_FIELDS, DecodeResult
 
@@ -225,7 +225,7 @@ class CudaBackend:
             return tensor
         return self._send(bytearray(), tensor.contiguous()).view(tensor.dtype).view(tensor.shape)
 
-    def admit(self, slots: list[int], requests: list[Request], prompts: TokenRows) -> None:
+    def admit(self, slots: list[int], requests: list[PackedRequest], prompts: TokenRows) -> None:
         head = bytearray(_ADMISSION.size * len(slots))
         slots_at = len(head)
         head += array("q", slots)
@@ -267,7 +267,7 @@ class CudaBackend:
 
     def prepare_draw(
         self,
-        draw: Draw,
+        draw: DrawOptions,
         logits: Tensor,
         slots: Tensor,
         bitmask: Tensor | None = None,
@@ -291,7 +291,7 @@ class CudaBackend:
 
     def draw(
         self,
-        draw: Draw,
+        draw: DrawOptions,
         logits: Tensor,
         slots: Tensor,
         result: DecodeResult,

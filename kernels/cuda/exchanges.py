@@ -1,9 +1,9 @@
 """What the ranks that share a vocabulary exchange in a step. Both back ends follow this.
 
-1. Openings: each rank's maximum, mass and best few tokens. They settle greedy rows and a small k.
+1. Summaries: each rank's maximum, mass and best few tokens. They settle greedy rows and a small k.
 2. Counts, for a larger k, and then masses, for top-p: histograms that find the value at the cut,
-   one byte in each round. The first round of counts travels in the openings.
-3. Portions: each rank's mass above the cut and its number of ties at it.
+   one byte in each round. The first round of counts travels in the summaries.
+3. Kept masses: each rank's mass above the cut and its number of ties at it.
 4. Picks: the token, from the rank to which the draw falls, and what log-probs need.
 """
 
@@ -13,18 +13,18 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-MOST_RANKS = 64
+MAX_RANKS = 64
 RADIX = 256
-MOST_LISTED = 128
-"""Up to this k, an opening lists tokens. They take as much room as a histogram of counts."""
-NUCLEUS_LISTED = 32
+MAX_SHARD_CANDIDATES = 128
+"""Up to this k, a summary holds tokens. They take as much room as a histogram of counts."""
+NUCLEUS_CANDIDATES = 32
 
 
 class Exchange(IntEnum):
-    OPENINGS = 0
+    SUMMARIES = 0
     COUNTS = 1
     MASSES = 2
-    PORTIONS = 3
+    KEPT_MASSES = 3
     PICKS = 4
     COMMIT = 5  # none: the step ends
 
@@ -45,17 +45,17 @@ class Ranks(Protocol):
 class Needs(NamedTuple):
     """What some requests need of a step. Those of several requests join by their maxima."""
 
-    listed: int = 0  # tokens in an opening
+    num_top: int = 0  # tokens in a summary
     large_k: bool = False
     searches_p: bool = False
-    portions: bool = False
+    kept_masses: bool = False
     picks: bool = False
     reported: int = 0  # tokens in a pick
     edits: bool = False  # values may need all 32 bits
 
     @classmethod
     def everything(cls, max_logprobs: int) -> "Needs":
-        return cls(MOST_LISTED, True, True, True, True, max_logprobs, True)
+        return cls(MAX_SHARD_CANDIDATES, True, True, True, True, max_logprobs, True)
 
     def rounds(self, dtype: torch.dtype) -> int:
         """The bytes of a float32 that tell any two values apart: see `empty_bits` in CUDA."""
@@ -64,10 +64,10 @@ class Needs(NamedTuple):
     def exchanges(self, dtype: torch.dtype) -> list[Exchange]:
         rounds = self.rounds(dtype)
         return [
-            Exchange.OPENINGS,
+            Exchange.SUMMARIES,
             *[Exchange.COUNTS] * (rounds - 1) * self.large_k,
             *[Exchange.MASSES] * rounds * self.searches_p,
-            *[Exchange.PORTIONS] * self.portions,
+            *[Exchange.KEPT_MASSES] * self.kept_masses,
             *[Exchange.PICKS] * self.picks,
         ]
 

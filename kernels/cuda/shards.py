@@ -8,7 +8,7 @@ from torch import Tensor
 
 from decoding.kernels.cuda import exchanges as shards
 from decoding.kernels.cuda.backend import ROW_ARGS, SLOT_ARGS, CudaBackend, blocks_per_row
-from decoding.kernels.cuda.exchanges import MOST_LISTED, RADIX, Exchange, Needs, Ranks
+from decoding.kernels.cuda.exchanges import MAX_SHARD_CANDIDATES, RADIX, Exchange, Needs, Ranks
 from decoding.kernels.jit import program
 from decoding.kernels.jit.program import TILE, Program
 from decoding.kernels.jit.runtime import Launcher
@@ -16,37 +16,37 @@ from decoding.kernels.layout import Struct
 from decoding.kernels.protocol import Part
 from decoding.result import RESULT_FIELDS, DecodeResult
 
-_BUFFERS = "progress", "outbox", "openings", "counts", "masses", "portions", "picks"
+_BUFFERS = "progress", "outbox", "summaries", "counts", "masses", "kept_masses", "picks"
 _SHARD_ARGS = Struct(
     "ShardArgs",
     ROW_ARGS,
     **dict.fromkeys((*_BUFFERS, *RESULT_FIELDS), "P"),
     **dict.fromkeys(("rank", "ranks", "first", "end", "rows", "max_logprobs"), "i"),
-    **dict.fromkeys(("listed", "reported", "ended", "next"), "i"),
+    **dict.fromkeys(("num_top", "reported", "ended", "next"), "i"),
 )
 _OPENING, _PORTION, _PICK, _TOKEN, _PROGRESS = 16, 16, 24, 8, 80  # bytes; see shard_mail.cuh
-_SHARD = 16 + 4 * shards.MOST_RANKS
+_SHARD = 16 + 4 * shards.MAX_RANKS
 _CONSTANTS = {
-    "kMostRanks": shards.MOST_RANKS,
+    "kMaxRanks": shards.MAX_RANKS,
     "kRadix": RADIX,
-    "kMostListed": MOST_LISTED,
-    "kNucleusListed": shards.NUCLEUS_LISTED,
+    "kMaxShardCandidates": MAX_SHARD_CANDIDATES,
+    "kNucleusCandidates": shards.NUCLEUS_CANDIDATES,
     "kOpeningBytes": _OPENING,
     "kPortionBytes": _PORTION,
     "kPickBytes": _PICK,
     "kProgressBytes": _PROGRESS,
     "kShardBytes": _SHARD,
-    **{f"k{exchange.name.title()}": exchange.value for exchange in Exchange},
+    **{f"k{exchange.name.title().replace('_', '')}": exchange.value for exchange in Exchange},
 }
 
 
 def _message_bytes(needs: Needs) -> dict[Exchange, int]:
     """What a rank sends for each row."""
     return {
-        Exchange.OPENINGS: _OPENING + _TOKEN * needs.listed,
+        Exchange.SUMMARIES: _OPENING + _TOKEN * needs.num_top,
         Exchange.COUNTS: 4 * RADIX,
         Exchange.MASSES: 8 * RADIX,
-        Exchange.PORTIONS: _PORTION,
+        Exchange.KEPT_MASSES: _PORTION,
         Exchange.PICKS: _PICK + _TOKEN * needs.reported,
     }
 
@@ -70,7 +70,7 @@ class CudaShard:
             self._workspace[::2] = -math.inf
             self._counters = buffer(4, torch.int32)
             self._progress = buffer(_PROGRESS)
-            self._outbox = buffer(max(most[Exchange.OPENINGS], most[Exchange.PICKS]))
+            self._outbox = buffer(max(most[Exchange.SUMMARIES], most[Exchange.PICKS]))
             sums = {Exchange.COUNTS: torch.int32, Exchange.MASSES: torch.int64}
             self._inboxes = {
                 exchange: buffer(size, sums[exchange])
@@ -141,10 +141,10 @@ class CudaShard:
             *self._buffer_args,
             *[base + start for start in result._starts],
             *(self._ranks.rank, self._ranks.size, self._ids.start, self._ids.stop),
-            *(rows, result._shape[1], needs.listed, needs.reported),
+            *(rows, result._shape[1], needs.num_top, needs.reported),
         )
         exchanges, sizes = needs.exchanges(logits.dtype), _message_bytes(needs)
-        launch(rows * blocks, *arguments, Exchange.COMMIT, Exchange.OPENINGS)
+        launch(rows * blocks, *arguments, Exchange.COMMIT, Exchange.SUMMARIES)
         for exchange, following in zip(exchanges, [*exchanges[1:], Exchange.COMMIT], strict=True):
             self._exchange(exchange, rows * sizes[exchange])
             launch(rows, *arguments, exchange, following)

@@ -12,7 +12,7 @@ from decoding.kernels.layout import Struct
 from decoding.kernels.portable.verify import RESIDUAL_ATTEMPTS, Drafts
 from decoding.result import VERIFY_FIELDS, VerifyResult
 
-MOST_AHEAD = 512
+MAX_AHEAD = 512
 """A batch with at most this many positions in all is scanned in one launch, where it can be."""
 
 _VERIFY_ARGS = Struct(
@@ -62,7 +62,7 @@ class CudaVerifier:
         self._backend, self._layers = backend, (sequential, refused)
         self._capacity, self._device = backend.storage.capacity, backend.storage.device
         with torch.inference_mode(False):
-            self._counters = torch.zeros(MOST_AHEAD, dtype=torch.int32, device=self._device)
+            self._counters = torch.zeros(MAX_AHEAD, dtype=torch.int32, device=self._device)
         backend.workspace_size += self._counters.nbytes
         self._loaded: dict[torch.dtype, Launcher] = {}
 

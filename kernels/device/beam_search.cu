@@ -20,14 +20,14 @@ INLINE int offered_reason(int offer) { return offer % 8; }
 
 INLINE bool is_beam(const State& state) { return state.core.live && state.beam_search.width; }
 
-// Warp 0: offers the first n tokens of the list, up to the one that makes `width` that go on. One
+// Warp 0: offers the first n candidates, up to the one that makes `width` that go on. One
 // that finishes counts only among the best `width`. Spoils the block's copy of the state.
 INLINE int make_offers(int n, bool are_log_probs) {
   Row& row = shared().row;
   auto& tables = row.tables().beam_search;
   int length = row.length() + 1, width = row.state.beam_search.width, offers = 0;
   for (int i = 0, going_on = 0; i < n && going_on < width; ++i) {
-    Token token = shared().list.token[i];
+    Token token = shared().candidates.token[i];
     sync_warp();
     if (lane() == 0) {
       row.tokens()[length - 1] = row.state.core.last_token = token.id;
@@ -62,7 +62,7 @@ INLINE void store_normaliser(float top) {
 // second reads the edited log-probs of the others.
 KERNEL scan_beams(const ScanBeamsArgs args) {
   const Row& row = shared().row;
-  Place place(args.blocks);
+  RowBlock place(args.blocks);
   auto is_edited = [&] { return (row.state.core.uses & args.edits) != 0; };
   auto is_wanted = [&] {
     return is_beam(row.state) && row.state.core.cum_log_prob > -INF &&
@@ -83,7 +83,8 @@ KERNEL scan_beams(const ScanBeamsArgs args) {
     if (is_edited()) return;
   }
   bool failed = top != top || (args.second && top == INF);
-  int n = failed || top == -INF ? 0 : list_best(top == INF ? 1 : row.state.beam_search.listed);
+  int n =
+      failed || top == -INF ? 0 : gather_best(top == INF ? 1 : row.state.beam_search.num_offers);
   __syncthreads();
   if (warp() != 0) return;
   int offers = make_offers(n, args.second);
@@ -91,7 +92,7 @@ KERNEL scan_beams(const ScanBeamsArgs args) {
 }
 
 // A beam and one of its offers.
-struct Candidate {
+struct Extension {
   int parent, offer;
   float log_prob;
 };
@@ -101,16 +102,16 @@ struct Member {
   int slot;
   float sum;
   short rank, offer_count, next_offer;
-  short heir;      // the rank of the candidate that gets the slot, or -1
-  Candidate head;  // the best offer that has not been taken
-  int head_key;    // its order key, or `kLowest`
-  int kept_key;    // that of the score of the slot's finished sequence, or `kLowest`
+  short new_rank;    // the rank of the extension that gets the slot, or -1
+  Extension head;    // the best offer that has not been taken
+  int head_key;      // its order key, or `kLowest`
+  int finished_key;  // that of the score of the slot's finished sequence, or `kLowest`
   int finished_parent, finished_token;  // what replaces that sequence, unless the parent is -1
 };
 
 struct Search {
   Member members[kMaxBeams];
-  Candidate chosen[kMaxBeams];  // those that go on, by rank
+  Extension chosen[kMaxBeams];  // those that go on, by rank
 };
 static_assert(sizeof(Search) <= sizeof(Shared::histogram));
 
@@ -160,7 +161,7 @@ INLINE bool load_member(const SelectBeamsArgs& args, int place) {
   Member& member = search().members[place];
   member = {int(slot), core.cum_log_prob, short(beam.rank), 0, 0, -1};
   member.offer_count = core.cum_log_prob > -INF ? beam.offer_count : 0;
-  member.kept_key = beam.kept_length ? order_key(beam.kept_score) : kLowest;
+  member.finished_key = beam.finished_length ? order_key(beam.finished_score) : kLowest;
   member.finished_parent = -1;
   load_head(args, place);
   return true;
@@ -179,26 +180,26 @@ INLINE int find_member(int width, Key key, Order order) {
 }
 
 // One whole warp: the place of the best finished sequence, or of the worst. None is worst of all.
-NOINLINE int find_kept(int width, bool worst) {
+NOINLINE int find_finished(int width, bool worst) {
   return find_member(
-      width, [&](const Member& m) { return worst ? ~m.kept_key : m.kept_key; },
+      width, [&](const Member& m) { return worst ? ~m.finished_key : m.finished_key; },
       [](const Member&) { return 0; });
 }
 
-// Warp 0: keeps a candidate that finishes, if it beats the worst of those kept so far.
-INLINE void keep_finished(const SlotArgs& args, int width, Candidate candidate) {
-  Member& worst = search().members[find_kept(width, true)];
+// Warp 0: keeps an extension that finishes, if it beats the worst of those kept so far.
+INLINE void keep_finished(const SlotArgs& args, int width, Extension extension) {
+  Member& worst = search().members[find_finished(width, true)];
   if (lane() != 0) return;
   int n = shared().row.generated() + 1;
-  float sum = search().members[candidate.parent].sum + candidate.log_prob;
+  float sum = search().members[extension.parent].sum + extension.log_prob;
   float score = fmaxf(length_score(sum, n), -INF) + 0.f;
-  if (order_key(score) <= worst.kept_key) return;
-  worst.kept_key = order_key(score);
-  worst.finished_parent = candidate.parent;
-  worst.finished_token = offered_token(candidate.offer);
+  if (order_key(score) <= worst.finished_key) return;
+  worst.finished_key = order_key(score);
+  worst.finished_parent = extension.parent;
+  worst.finished_token = offered_token(extension.offer);
   auto& beam = state_of(args, worst.slot).beam_search;
-  beam.kept_score = score, beam.kept_sum = sum;
-  beam.kept_length = n, beam.kept_reason = offered_reason(candidate.offer);
+  beam.finished_score = score, beam.finished_sum = sum;
+  beam.finished_length = n, beam.finished_reason = offered_reason(extension.offer);
 }
 
 // Warp 0: takes the offers best first, until `width` go on. Returns how many do.
@@ -208,13 +209,13 @@ INLINE int merge_offers(const SlotArgs& args, int width) {
     int place = find_member(
         width, [](const Member& m) { return m.head_key; }, [](const Member& m) { return m.rank; });
     if (search().members[place].head_key == kLowest) break;
-    Candidate candidate = search().members[place].head;
+    Extension extension = search().members[place].head;
     sync_warp();
-    if (offered_reason(candidate.offer) == kNone) {
-      if (lane() == 0) search().chosen[chosen] = candidate;
+    if (offered_reason(extension.offer) == kNone) {
+      if (lane() == 0) search().chosen[chosen] = extension;
       ++chosen;
     } else if (taken < width) {
-      keep_finished(args, width, candidate);
+      keep_finished(args, width, extension);
     }
     if (lane() == 0) load_head(args, place);
     sync_warp();
@@ -233,24 +234,27 @@ INLINE int judge_search(const SlotArgs& args, int width, int chosen) {
         fmaxf(best_sum, members[search().chosen[i].parent].sum + search().chosen[i].log_prob);
   int n =
       beam.horizon ? min(beam.horizon, row.max_seq_len - row.prompt_length()) : row.generated() + 1;
-  float hope = length_score(warp_max(best_sum), n);
-  int worst = members[find_kept(width, true)].kept_key;
-  if (chosen && (worst == kLowest || (!beam.stops_when_full && hope > from_order_key(worst))))
+  float best_possible = length_score(warp_max(best_sum), n);
+  int worst = members[find_finished(width, true)].finished_key;
+  if (chosen &&
+      (worst == kLowest || (!beam.stops_when_full && best_possible > from_order_key(worst))))
     return kGoesOn;
-  const Member& best = members[find_kept(width, false)];
-  return best.kept_key == kLowest ? kError : state_of(args, best.slot).beam_search.kept_reason;
+  const Member& best = members[find_finished(width, false)];
+  return best.finished_key == kLowest ? kError
+                                      : state_of(args, best.slot).beam_search.finished_reason;
 }
 
-// One thread: gives each rank a slot. Ranks without a candidate become idle copies of the best.
+// One thread: gives each rank a slot. Ranks without an extension become idle copies of the best.
 INLINE void assign_slots(int width, int chosen) {
   Member* members = search().members;
-  for (int rank = chosen - 1; rank >= 0; --rank) members[search().chosen[rank].parent].heir = rank;
+  for (int rank = chosen - 1; rank >= 0; --rank)
+    members[search().chosen[rank].parent].new_rank = rank;
   for (int rank = 0, vacant = 0; rank < width; ++rank) {
-    Candidate& candidate = search().chosen[rank];
-    if (rank >= chosen) candidate = {search().chosen[0].parent, search().chosen[0].offer, -INF};
-    if (members[candidate.parent].heir == rank) continue;
-    while (members[vacant].heir >= 0) ++vacant;
-    members[vacant].heir = rank;
+    Extension& extension = search().chosen[rank];
+    if (rank >= chosen) extension = {search().chosen[0].parent, search().chosen[0].offer, -INF};
+    if (members[extension.parent].new_rank == rank) continue;
+    while (members[vacant].new_rank >= 0) ++vacant;
+    members[vacant].new_rank = rank;
   }
 }
 
@@ -263,7 +267,7 @@ INLINE void copy_finished(const SlotArgs& args, int width) {
     if (member.finished_parent < 0) continue;
     const int* output = tokens_of(args, search().members[member.finished_parent].slot);
     for (int i = threadIdx.x; i <= n; i += kThreads)
-      beam_tables(args, member.slot).kept_tokens[i] =
+      beam_tables(args, member.slot).finished_tokens[i] =
           i < n ? output[row.prompt_length() + i] : member.finished_token;
   }
 }
@@ -285,11 +289,11 @@ KERNEL select_beams(const SelectBeamsArgs args) {
       auto& beam = state_of(args, member.slot).beam_search;
       beam.outcome = outcome;
       if (outcome != kGoesOn) continue;
-      Candidate candidate = search().chosen[member.heir];
-      beam.rank = member.heir;
-      beam.parent = candidate.parent, beam.parent_length = row.length();
-      beam.token = offered_token(candidate.offer), beam.log_prob = candidate.log_prob;
-      beam.sum = search().members[candidate.parent].sum + candidate.log_prob;
+      Extension extension = search().chosen[member.new_rank];
+      beam.rank = member.new_rank;
+      beam.parent = extension.parent, beam.parent_length = row.length();
+      beam.token = offered_token(extension.offer), beam.log_prob = extension.log_prob;
+      beam.sum = search().members[extension.parent].sum + extension.log_prob;
     }
   }
   __syncthreads();

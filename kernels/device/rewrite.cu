@@ -6,7 +6,7 @@
 KERNEL rewrite(const RowArgs args) {
   const Row& row = shared().row;
   auto is_used = [&] { return row.active != 0; };
-  const Workspace* workspace = scan_slot(args, Place(args.blocks), false, is_used);
+  const Workspace* workspace = scan_slot(args, RowBlock(args.blocks), false, is_used);
   if (!workspace || !row.running() || !is_used()) return;
 
   const Plan& plan = row.plan;
@@ -21,9 +21,9 @@ KERNEL rewrite(const RowArgs args) {
   float temperature = plan.temperature;
   float shift = finite && temperature != 1 && fabsf(top) > kShiftFrom * temperature ? top : 0;
   Logit* logits = const_cast<Logit*>(global(row.logits));
-  for (int t = threadIdx.x; t < row.tiles; t += kThreads) shared().listed[t] = t;
+  for (int t = threadIdx.x; t < row.tiles; t += kThreads) shared().tile_queue[t] = t;
   __syncthreads();
-  visit_listed(0, row.tiles, [&](const Span& span, int id) {
+  visit_queued(0, row.tiles, [&](const Span& span, int id) {
 #pragma unroll
     for (int j = 0; j < kSpan; ++j) {
       // Beside a +inf, which wins, no other logit may become one.

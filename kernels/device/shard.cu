@@ -1,4 +1,9 @@
 // One decoding step on a vocabulary shard: a launch that scans, and one more after each exchange.
+//
+// Take k = 2 on two ranks. Each scans its columns, and posts a summary with its two best tokens:
+// (9, 4) and (7, 6). After the all-gather, both merge those to (9, 7) and draw with the same random
+// number, so they agree without another word. A large k or a top-p takes further exchanges, which
+// cuda/exchanges.py lists. Between launches, a row's `Progress` says which one it waits for.
 
 #include "scan/launch.cuh"
 #include "shard/draw.cuh"
@@ -22,20 +27,20 @@ INLINE Progress& stored_progress(const ShardArgs& args, long long index) {
   return *reinterpret_cast<Progress*>(static_cast<char*>(args.progress) + index * kProgressBytes);
 }
 
-// The whole block: scans its share of the shard; the last block to finish writes the opening. Other
+// The whole block: scans its share of the shard; the last block to finish writes the summary. Other
 // ranks' tiles keep the summaries with which they began, which say that they are empty.
-INLINE void begin_row(const ShardArgs& args, Place place, Progress& progress) {
+INLINE void begin_row(const ShardArgs& args, RowBlock place, Progress& progress) {
   Workspace* workspace = static_cast<Workspace*>(args.workspace) + place.index;
   bool running = shared().row.running();
   if (running && args.first < args.end) {
-    Share share(args.end, place.block, args.blocks, args.first);
+    ScanRange range(args.end, place.block, args.blocks, args.first);
     const Logit* logits = shared().row.logits;
     // Not `begin_scan`, whose prefetches do not keep within the shard.
-    scan(share, load_batch(logits, is_aligned(logits) ? args.vocab : 0, share.id), workspace);
+    scan(range, load_batch(logits, is_aligned(logits) ? args.vocab : 0, range.id), workspace);
   }
   if (!scanned_last(static_cast<unsigned*>(args.counters) + place.index, args.blocks)) return;
-  if (running) post_opening(workspace, openings(args, place.index), progress);
-  progress.awaits = running ? kOpenings : kCommit;
+  if (running) post_summary(workspace, summaries(args, place.index), progress);
+  progress.awaits = running ? kSummaries : kCommit;
   if (threadIdx.x == 0) stored_progress(args, place.index) = progress;
 }
 
@@ -43,7 +48,7 @@ INLINE void begin_row(const ShardArgs& args, Place place, Progress& progress) {
 INLINE void post(const ShardArgs& args, const Workspace* workspace, Progress& progress) {
   long long start = blockIdx.x * (long long)kRadix;
   if (progress.awaits == kPicks) {
-    Picked pick = pick_token(args, workspace, progress);
+    ShardPick pick = pick_token(args, workspace, progress);
     if (shared().row.plan.logprobs >= 0)
       post_report(workspace, progress, pick, picks(args).my_tokens());
     if (threadIdx.x == 0) picks(args).mine() = pick;
@@ -55,7 +60,7 @@ INLINE void post(const ShardArgs& args, const Workspace* workspace, Progress& pr
   } else if (progress.awaits == kMasses) {
     post_masses(progress, args.rank, static_cast<Fixed*>(args.masses) + start);
   } else {
-    post_portion(portions(args), progress);
+    post_kept_mass(kept_masses(args), progress);
   }
 }
 
@@ -87,9 +92,9 @@ INLINE void commit(const ShardArgs& args, const Progress& progress) {
 INLINE void continue_row(const ShardArgs& args, Progress& progress) {
   bool reads = progress.awaits == args.ended;
   const Workspace* workspace = static_cast<const Workspace*>(args.workspace) + blockIdx.x;
-  if (reads && args.ended == kOpenings) read_openings(args, workspace, progress);
+  if (reads && args.ended == kSummaries) read_summaries(args, workspace, progress);
   if (reads && (progress.awaits == kCounts || args.ended == kMasses)) read_round(args, progress);
-  if (reads && args.ended == kPortions) progress.awaits = kPicks;
+  if (reads && args.ended == kKeptMasses) progress.awaits = kPicks;
   if (args.next == kCommit) return commit(args, progress);
   if (progress.awaits == args.next) post(args, workspace, progress);
   if (threadIdx.x == 0) stored_progress(args, blockIdx.x) = progress;
@@ -97,10 +102,10 @@ INLINE void continue_row(const ShardArgs& args, Progress& progress) {
 
 // One kernel for both, since each kernel compiles its own copy of the selection.
 KERNEL shard_step(const ShardArgs args) {
-  bool begins = args.next == kOpenings;
-  Place place(begins ? args.blocks : 1);
+  bool begins = args.next == kSummaries;
+  RowBlock place(begins ? args.blocks : 1);
   await_predecessor();
-  Progress progress = {kOpenings, kCertain, 0, {0, -1}};
+  Progress progress = {kSummaries, kCertain, 0, {0, -1}};
   if (!begins) progress = stored_progress(args, place.index);
   if (progress.awaits != args.ended && progress.awaits != args.next && args.next != kCommit) return;
   open_shard(args, place.index);

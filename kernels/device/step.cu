@@ -5,7 +5,7 @@
 
 KERNEL step(const StepArgs args) {
   const Row& row = shared().row;
-  Place place(args.blocks);
+  RowBlock place(args.blocks);
   auto is_mine = [&] {
     return args.route == kEveryRow || (args.route == kTopKRows) == (row.plan.top_k > 0);
   };

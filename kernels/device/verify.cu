@@ -62,7 +62,7 @@ struct Outputs {
 // The whole block: `choose` for a row without filters, but with no draw: unless the choice is
 // certain or the row fails, its token is a stand-in.
 INLINE Choice open_unfiltered(const Row& row, const Workspace* workspace) {
-  unsigned edits = row.active & kEditingLayers;
+  LayerBits edits = row.active & kEditingLayers;
   float top = open_view(row.logits, edits, row.plan.scale, kMass, workspace->sampled).value;
   if (top == INF) return {best_token(), true};
   return {{0, top > -INF ? 0 : -1}, false};
@@ -163,7 +163,7 @@ INLINE RowArgs inputs_at(const VerifyArgs& args, int node, int ahead) {
 
 KERNEL verify(const VerifyArgs args) {
   Row& row = shared().row;
-  Place place(args.blocks);
+  RowBlock place(args.blocks);
   int ahead = unsigned(place.index) / args.rows, index = place.index -= ahead * args.rows;
   await_predecessor();
   int node = args.depth ? static_cast<const long long*>(args.nodes)[index] : ahead;

@@ -92,7 +92,7 @@ def _layer_lists(layers: Sequence[Part]) -> str:
 
     def bits(name: str, stages: Sequence[Stage]) -> str:
         mask = sum(layer._bit for layer in layers if layer.stage in stages)
-        return f"constexpr unsigned {name} = {mask};\n"
+        return f"constexpr LayerBits {name} = {mask};\n"
 
     return (
         macro("LAYERS", list(Stage))
@@ -131,6 +131,7 @@ def assemble(
     shared_bytes = 16384 + 2688 + 10 * tiles  # `Shared` asserts that it fits
     header = f"""
 enum : int {{ {", ".join(DTYPES.values())} }};
+using LayerBits = unsigned;
 constexpr int kDtype = {DTYPES[dtype]};
 constexpr bool kFromProbs = {str(from_probs).lower()};
 constexpr int kThreads = {THREADS}, kResidentBlocks = {RESIDENT_BLOCKS};

@@ -18,11 +18,11 @@ from decoding.kernels.portable.draw import (
 )
 from decoding.kernels.protocol import (
     REWIND_WINDOW,
-    Draw,
+    DrawOptions,
     LogprobsMode,
+    PackedRequest,
     Part,
     Plan,
-    Request,
     Route,
     Stage,
     TokenRows,
@@ -91,7 +91,7 @@ class TorchBackend:
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.storage.device)
 
-    def admit(self, slots: list[int], requests: list[Request], prompts: TokenRows) -> None:
+    def admit(self, slots: list[int], requests: list[PackedRequest], prompts: TokenRows) -> None:
         storage = self.storage
         rows = self.upload(prompts.flat).split(prompts.lengths())
         for slot, (state, tables), prompt in zip(slots, requests, rows, strict=True):
@@ -227,7 +227,7 @@ class TorchBackend:
 
     def draw(
         self,
-        draw: Draw,
+        draw: DrawOptions,
         logits: Tensor,
         slots: Tensor,
         result: DecodeResult,
@@ -269,7 +269,7 @@ class TorchBackend:
         for target, values in zip(targets, zip(*map(outcome, shown), strict=True), strict=True):
             put_(target, shown, self._tensor(values, target.dtype))
 
-    def _serves(self, draw: Draw, uses: int) -> bool:
+    def _serves(self, draw: DrawOptions, uses: int) -> bool:
         """Whether a request that uses the layers with these bits is on the draw's route."""
         own = Route.TOP_K_ROWS if uses & draw.layers & self._top_k else Route.OTHER_ROWS
         return draw.route in (own, Route.EVERY_ROW)

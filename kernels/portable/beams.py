@@ -81,7 +81,7 @@ class TorchBeams:
 
     def _offers(self, z: Tensor, slots: Tensor) -> _Offers:
         storage = self._storage
-        log_probs, tokens = ranked(z, min(int(self._state.listed[slots].max()), z.shape[1]))
+        log_probs, tokens = ranked(z, min(int(self._state.num_offers[slots].max()), z.shape[1]))
         ends, reasons = storage.core.length[slots], []
         for column in tokens.T:
             storage.tokens[slots, ends] = column.int()
@@ -104,10 +104,10 @@ class TorchBeams:
         if reason := self._judge(slots, sums[chosen]):
             return reason
         # Ranks without a candidate become idle copies of the best.
-        heirs = _assign_slots(parents[chosen].tolist(), width).to(slots.device)
-        idle = heirs >= len(chosen)
-        chosen = chosen[heirs * ~idle]
-        state.rank[slots] = heirs.int()
+        new_ranks = _assign_slots(parents[chosen].tolist(), width).to(slots.device)
+        idle = new_ranks >= len(chosen)
+        chosen = chosen[new_ranks * ~idle]
+        state.rank[slots] = new_ranks.int()
         moves.parents.copy_(moves.parents[parents[chosen]])
         moves.tokens.copy_(tokens[chosen])
         moves.log_probs.copy_(log_probs[chosen].masked_fill(idle, -math.inf))
@@ -119,33 +119,33 @@ class TorchBeams:
         state, core = self._state, self._storage.core
         start, end = int(core.prompt_length[parent]), int(core.length[parent])
         score = length_score(total, end - start + 1, state.length_penalty[parent])
-        empty = slots[state.kept_length[slots] == 0]
-        slot = int(empty[0] if len(empty) else slots[state.kept_score[slots].argmin()])
-        if len(empty) or score > state.kept_score[slot]:
-            state.kept_score[slot], state.kept_sum[slot] = score, total
-            state.kept_length[slot], state.kept_reason[slot] = end - start + 1, reason
-            state.kept_tokens[slot, : end - start] = self._storage.tokens[parent, start:end]
-            state.kept_tokens[slot, end - start] = token
+        empty = slots[state.finished_length[slots] == 0]
+        slot = int(empty[0] if len(empty) else slots[state.finished_score[slots].argmin()])
+        if len(empty) or score > state.finished_score[slot]:
+            state.finished_score[slot], state.finished_sum[slot] = score, total
+            state.finished_length[slot], state.finished_reason[slot] = end - start + 1, reason
+            state.finished_tokens[slot, : end - start] = self._storage.tokens[parent, start:end]
+            state.finished_tokens[slot, end - start] = token
 
     def _judge(self, slots: Tensor, sums: Tensor) -> int:
         """Why the search ends, if it does, given the sums of the beams that would go on."""
         state, storage, first = self._state, self._storage, slots[0]
-        kept = slots[state.kept_length[slots] > 0]
-        if len(sums) and len(kept) < len(slots):
+        finished = slots[state.finished_length[slots] > 0]
+        if len(sums) and len(finished) < len(slots):
             return FinishReason.NONE
-        if not len(kept):
+        if not len(finished):
             return FinishReason.ERROR
         if len(sums) and not state.stops_when_full[first]:
             room = storage.capacity.max_seq_len - int(storage.core.prompt_length[first])
             n = min(int(state.horizon[first]), room) or int(storage.generated(first)) + 1
-            hope = length_score(sums.max(), n, state.length_penalty[first])
-            if hope > state.kept_score[kept].min():
+            best_possible = length_score(sums.max(), n, state.length_penalty[first])
+            if best_possible > state.finished_score[finished].min():
                 return FinishReason.NONE
-        return int(state.kept_reason[kept[state.kept_score[kept].argmax()]])
+        return int(state.finished_reason[finished[state.finished_score[finished].argmax()]])
 
 
 def _assign_slots(parents: list[int], width: int) -> Tensor:
     """The rank that each slot gets. A beam's best child stays in its slot."""
-    heirs = {parent: rank for rank, parent in reversed(list(enumerate(parents)))}
-    others = iter(sorted(set(range(width)) - set(heirs.values())))
-    return torch.tensor([heirs[p] if p in heirs else next(others) for p in range(width)])
+    new_ranks = {parent: rank for rank, parent in reversed(list(enumerate(parents)))}
+    others = iter(sorted(set(range(width)) - set(new_ranks.values())))
+    return torch.tensor([new_ranks[p] if p in new_ranks else next(others) for p in range(width)])

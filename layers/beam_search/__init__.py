@@ -13,7 +13,7 @@ from decoding.kernels.cuda.backend import CudaBackend
 from decoding.kernels.cuda.beams import CudaBeams
 from decoding.kernels.portable.backend import TorchBackend
 from decoding.kernels.portable.beams import Moves, TorchBeams, length_score, log_softmax_
-from decoding.kernels.protocol import Draw, Stage
+from decoding.kernels.protocol import DrawOptions, Stage
 from decoding.layers.base import BaseSamplingLayer, LayerFactory, Tables, Values
 from decoding.layers.beam_search.groups import BeamGroups
 from decoding.layers.core import inputs
@@ -23,7 +23,7 @@ from decoding.layers.token_bitmask import TokenBitmaskLayer
 from decoding.params import INT32_MAX, SamplingParams
 from decoding.result import Beam, DecodeResult, FinishReason
 
-_MOST_LISTED = 512  # `kListSize`
+MAX_CANDIDATES = 512  # `kMaxCandidates`
 _EDITING = Stage.PENALTY, Stage.EDIT, Stage.MASK
 
 
@@ -58,7 +58,7 @@ class BeamSearchLayer(BaseSamplingLayer):
     fields = {
         # The request.
         "width": torch.int32,
-        "listed": torch.int32,  # among so many tokens, `width` do not finish a beam
+        "num_offers": torch.int32,  # among so many tokens, `width` do not finish a beam
         "length_penalty": torch.float32,
         "diversity_rate": torch.float32,
         "stops_when_full": torch.int32,
@@ -68,10 +68,10 @@ class BeamSearchLayer(BaseSamplingLayer):
         "place": torch.int32,
         "rank": torch.int32,
         # One of the request's finished sequences, unless the length is 0.
-        "kept_length": torch.int32,
-        "kept_reason": torch.int32,
-        "kept_score": torch.float32,
-        "kept_sum": torch.float32,
+        "finished_length": torch.int32,
+        "finished_reason": torch.int32,
+        "finished_score": torch.float32,
+        "finished_sum": torch.float32,
         # What the kernels of a step tell each other.
         "offer_count": torch.int32,  # -1 if the row has failed
         "outcome": torch.int32,
@@ -95,7 +95,7 @@ class BeamSearchLayer(BaseSamplingLayer):
         return {
             "offers": (torch.int32, offers),
             "offer_log_probs": (torch.float32, offers),
-            "kept_tokens": (torch.int32, longest),
+            "finished_tokens": (torch.int32, longest),
         }
 
     def pack(self, params: SamplingParams) -> Values:
@@ -109,15 +109,15 @@ class BeamSearchLayer(BaseSamplingLayer):
                 "log-prob of its own token only"
             )
         endings = len({*params.end_ids, *(word[-1] for word in params.stop_words)})
-        if width + endings > _MOST_LISTED:
+        if width + endings > MAX_CANDIDATES:
             raise ValueError(
                 f"with beam_width={width}, end_ids and stop_words may end in at most "
-                f"{_MOST_LISTED - width} different tokens, not {endings}"
+                f"{MAX_CANDIDATES - width} different tokens, not {endings}"
             )
         looks_ahead = params.early_stopping == "never" and params.length_penalty > 0
         return {
             "width": width,
-            "listed": width + endings,
+            "num_offers": width + endings,
             "length_penalty": params.length_penalty,
             "diversity_rate": params.beam_diversity_rate,
             "stops_when_full": params.early_stopping is True,
@@ -193,9 +193,14 @@ class BeamSearchLayer(BaseSamplingLayer):
 
     def _ranked(self, slots: Sequence[int], count: int) -> list[Beam]:
         storage, state, index, first = self._slots.storage, self.state, list(slots), slots[0]
-        columns = state.kept_score, state.kept_sum, state.kept_reason, state.kept_length
+        columns = (
+            state.finished_score,
+            state.finished_sum,
+            state.finished_reason,
+            state.finished_length,
+        )
         kept = zip(slots, *(column[index].tolist() for column in columns), strict=True)
-        found = [(s, total, why, state.kept_tokens[i, :n]) for i, s, total, why, n in kept if n]
+        found = [(s, total, why, state.finished_tokens[i, :n]) for i, s, total, why, n in kept if n]
         start, end = int(storage.core.prompt_length[first]), int(storage.core.length[first])
         if end > start and not storage.core.finish[first]:
             sums = storage.core.cum_log_prob[index]
@@ -233,7 +238,7 @@ class BeamSearchLayer(BaseSamplingLayer):
 
         def report(others: Tensor) -> None:
             with torch.inference_mode():
-                shared.draw(Draw(0), logits, others, result)
+                shared.draw(DrawOptions(0), logits, others, result)
 
         def edit(scratch: Tensor, beams: Tensor) -> None:
             shared.backend.edit(self._editing(token_bitmask), scratch, beams, token_bitmask)

@@ -14,7 +14,14 @@ from decoding.kernels.cuda.backend import CudaBackend
 from decoding.kernels.jit import runtime
 from decoding.kernels.layout import Layout
 from decoding.kernels.portable.backend import TorchBackend
-from decoding.kernels.protocol import Backend, Draw, LogprobsMode, Request, Stage, TokenRows
+from decoding.kernels.protocol import (
+    Backend,
+    DrawOptions,
+    LogprobsMode,
+    PackedRequest,
+    Stage,
+    TokenRows,
+)
 from decoding.kernels.storage import CORE_FIELDS, CORE_TABLES, Storage
 from decoding.layers.core import inputs
 from decoding.layers.core.inputs import BatchSlots, TokenLists
@@ -26,7 +33,7 @@ from decoding.result import DecodeResult
 if TYPE_CHECKING:
     from decoding.layers.base import BaseSamplingLayer
 
-_MOST_LAYERS = 31  # each has a bit of an int32
+_MAX_LAYERS = 31  # each has a bit of an int32
 _MODES = {mode.name.lower(): mode for mode in LogprobsMode}
 
 
@@ -50,8 +57,8 @@ class Slots:
 
     def join(self, layer: "BaseSamplingLayer") -> int:
         """Make room for a layer, and return its bit."""
-        if len(self.layers) == _MOST_LAYERS:
-            raise ValueError(f"a decoder holds at most {_MOST_LAYERS} layers, its own included")
+        if len(self.layers) == _MAX_LAYERS:
+            raise ValueError(f"a decoder holds at most {_MAX_LAYERS} layers, its own included")
         self.layout.add(layer._name, layer.fields, layer.tables())
         self.layers.append(layer)
         return 1 << len(self.layers) - 1
@@ -126,13 +133,13 @@ class Slots:
         inputs.check_slots(slots, self.capacity.max_batch_size, self._live, may_skip=False)
         return slots[0]
 
-    def _pack(self, params: SamplingParams) -> tuple[Request, int]:
+    def _pack(self, params: SamplingParams) -> tuple[PackedRequest, int]:
         """A request but for its core, and the bits of the layers that it uses."""
         if not isinstance(params, SamplingParams):
             raise TypeError(f"params must hold SamplingParams, not {type(params).__name__}")
         if params.logprobs:
             self.capacity.require("max_logprobs", params.logprobs, f"logprobs={params.logprobs}")
-        request, uses = Request(bytearray(self.layout.state_bytes), []), 0
+        request, uses = PackedRequest(bytearray(self.layout.state_bytes), []), 0
         for values_of, bit, pack in self._packers:
             if (values := values_of(params)) is not None:
                 pack(values, request)
@@ -198,7 +205,7 @@ class Slots:
                 "logprobs_mode": _MODES[p.logprobs_mode],
                 "cum_log_prob": sums[row] if isinstance(sums, list) else 0.0,
             }
-            requests.append(Request(shared.state.copy(), shared.tables))
+            requests.append(PackedRequest(shared.state.copy(), shared.tables))
             self._core.pack(core, requests[-1])
         self._live.update(slots)
         self._in_use = None
@@ -323,7 +330,7 @@ class Slots:
 
     def draw(
         self,
-        draw: Draw,
+        draw: DrawOptions,
         logits: Tensor,
         slots: Tensor,
         result: DecodeResult,

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from decoding.kernels.cuda.backend import CudaBackend
-from decoding.kernels.cuda.verify import MOST_AHEAD, CudaVerifier
+from decoding.kernels.cuda.verify import MAX_AHEAD, CudaVerifier
 from decoding.kernels.portable.draw import row_numbers
 from decoding.kernels.portable.verify import Drafts, RejectionSampler
-from decoding.kernels.protocol import Draw, Stage
+from decoding.kernels.protocol import DrawOptions, Stage
 from decoding.layers.base import BaseSamplingLayer, LayerFactory, Values
 from decoding.layers.core import inputs
 from decoding.layers.core.inputs import BatchSlots
@@ -64,7 +64,7 @@ class Verifier:
 
     def verify(
         self,
-        how: Draw | Prepare,
+        how: DrawOptions | Prepare,
         logits: Tensor,
         batch_slots: BatchSlots,
         drafts: tuple[DraftIds, Tensor | None, DraftParents | None, int | None],
@@ -82,7 +82,7 @@ class Verifier:
         result = self._result(slots.shape[0], checked.ids.shape[1], out)
         if not slots.shape[0]:
             return result
-        if isinstance(how, Draw):
+        if isinstance(how, DrawOptions):
             self._walk_fused(how.layers, adjacent(logits), slots, checked, bitmask, result)
             return result
         walk = self._walk_by_layer if self._kernels else self._walk_in_torch
@@ -115,7 +115,7 @@ class Verifier:
         shared, kernels, depths = self._shared, self._kernels, drafts.max_depth + 1
         assert kernels
         walk = kernels.begin(drafts, result)
-        reach = depths if drafts.parents is None and slots.shape[0] * depths <= MOST_AHEAD else 1
+        reach = depths if drafts.parents is None and slots.shape[0] * depths <= MAX_AHEAD else 1
         if reach > 1 and not self._may_be_sequential & shared.wanted():
             depths = 1
         for depth in range(depths):
@@ -196,7 +196,7 @@ class Verifier:
             each = [(draft, probs[row, depth] if draft >= 0 else None) for row, draft in pairs]
             backend = RejectionSampler(shared.storage, shared.layers, each)
         watch = shared.watch(slots)
-        backend.draw(Draw(self._drawing), z, slots, step, reference=reference)
+        backend.draw(DrawOptions(self._drawing), z, slots, step, reference=reference)
         if watch:
             watch.report(1)
         return step
@@ -242,7 +242,7 @@ class SpeculativeLayer(BaseSamplingLayer):
         out: VerifyResult | None = None,
     ) -> VerifyResult:
         """As `DynamicDecodeLayer.verify`."""
-        how = Draw(self._bits) if self.backend == "cuda" else self._as_they_are
+        how = DrawOptions(self._bits) if self.backend == "cuda" else self._as_they_are
         drafts = draft_ids, draft_probs, draft_parents, max_depth
         return self._verifier.verify(how, logits, batch_slots, drafts, None, out)
 

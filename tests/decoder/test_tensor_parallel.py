@@ -10,7 +10,7 @@ import torch
 
 from decoding import DynamicDecodeLayer, SamplingParams
 from decoding.bench.local_ranks import run_ranks
-from decoding.kernels.cuda.exchanges import MOST_LISTED
+from decoding.kernels.cuda.exchanges import MAX_SHARD_CANDIDATES
 from decoding.kernels.jit.compiler import compile_cached
 from decoding.layers import BaseSamplingLayer
 from decoding.philox import Purpose, uniforms
@@ -57,7 +57,7 @@ def compare_cases(backend, size, cases, vocab=VOCAB, padded=PADDED, dtype=torch.
 def random_case(chance):
     options = [
         {"temperature": [0, 1e-5, 0.7, 1.5, 3]},
-        {"top_k": [2, 7, MOST_LISTED, MOST_LISTED + 1, 700, 2000]},
+        {"top_k": [2, 7, MAX_SHARD_CANDIDATES, MAX_SHARD_CANDIDATES + 1, 700, 2000]},
         {"top_p": [0.01, 0.3, 0.5, 0.9, 0.99], "top_p_mode": ["whole", "clipped"]},
         {"min_p": [1e-4, 0.05, 0.8], "min_p_last": [False, True]},
         {"logprobs": [0, 3, 20], "logprobs_mode": ["raw", "processed", "sampled"]},
@@ -172,7 +172,10 @@ def test_history_bans_and_stops_act_on_shards_without_a_gather(backend):
     ("settings", "collectives"),
     [
         ({"temperature": 0}, 1),
-        ({"top_k": MOST_LISTED, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1}, 1),
+        (
+            {"top_k": MAX_SHARD_CANDIDATES, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1},
+            1,
+        ),
         ({"top_k": 50, "logprobs": 5}, 2),
         ({"temperature": 0.8}, 2),
         ({"min_p": 0.1}, 3),
@@ -189,7 +192,11 @@ def test_a_step_makes_only_the_collectives_that_its_requests_need(backend, setti
 @on("cpu", "gpu")
 def test_a_rank_sends_at_most_a_twentieth_of_the_logits(backend):
     most = {"top_k": 5000, "top_p": 0.9, "presence_penalty": 0.5, "logprobs": 20}
-    cases = [("zipf", most), ("sorted", most | {"top_k": MOST_LISTED}), ("zipf", {"top_p": 0.9})]
+    cases = [
+        ("zipf", most),
+        ("sorted", most | {"top_k": MAX_SHARD_CANDIDATES}),
+        ("zipf", {"top_p": 0.9}),
+    ]
     sent = compare_cases(backend, 8, cases, LARGE, LARGE_PADDED)
     assert len(sent) == 10
     assert sum(sent) <= 0.05 * len(cases) * LARGE_PADDED * 2

@@ -54,7 +54,7 @@ def test_tokens_and_log_probs_are_those_of_forward(backend):
 
 @on("emulated", "gpu")
 def test_a_large_batch_goes_one_depth_at_a_time(backend, monkeypatch):
-    monkeypatch.setattr(speculative, "MOST_AHEAD", 0)
+    monkeypatch.setattr(speculative, "MAX_AHEAD", 0)
     check_against_forward(backend, REQUESTS, by_position(len(REQUESTS), 8))
 
 
@@ -211,7 +211,7 @@ def test_a_refused_call_changes_nothing(message):
 
 
 @gpu_only
-@pytest.mark.parametrize("rows", [len(REQUESTS), cuda_verify.MOST_AHEAD // 2])
+@pytest.mark.parametrize("rows", [len(REQUESTS), cuda_verify.MAX_AHEAD // 2])
 @pytest.mark.parametrize("layers", [[], [CountingLayer]], ids=["built in", "user"])
 def test_a_graph_serves_requests_admitted_later(backend, rows, layers):
     graphed, eager = (backend.decoder(rows, VOCAB, layers=layers) for _ in range(2))

@@ -20,7 +20,7 @@ from decoding.layers.temperature import TemperatureLayer
 from decoding.params import SamplingParams
 
 _BASE = "topk_topp"
-_MOST_ADDED, _MOST_READS, _MOST_UNUSED = 1.25, 5, 1.05
+_MAX_ADDED, _MAX_READS, _MAX_UNUSED = 1.25, 5, 1.05
 _SAMPLERS: dict[str, dict[str, Any]] = {
     "typical_p": {"typical_p": 0.9},
     "epsilon_cutoff": {"epsilon_cutoff": 3e-4},
@@ -49,7 +49,7 @@ def _unused_layers(bench: Bench, problem: Problem) -> Figure:
         value=bench.step_us(problem, OURS),
         reference=bench.clock.step_us(without, buffers),
         against="a decoder without them",
-        goal=_MOST_UNUSED if bench.device.type == "cuda" else None,
+        goal=_MAX_UNUSED if bench.device.type == "cuda" else None,
     )
 
 
@@ -102,7 +102,7 @@ def layers(bench: Bench) -> Iterator[Case]:
             value=_step_us(bench, problem, base | settings, masked),
             reference=bench.step_us(problem, OURS),
             against=_BASE,
-            goal=_MOST_ADDED if on_gpu and (masked or "bad_words" in settings) else None,
+            goal=_MAX_ADDED if on_gpu and (masked or "bad_words" in settings) else None,
         )
 
     def sampler(settings: dict[str, Any]) -> Figure:
@@ -110,7 +110,7 @@ def layers(bench: Bench) -> Iterator[Case]:
             value=_step_us(bench, bench.problem(_BASE, batch, text=True, history=4096), settings),
             reference=bench.read_us(problem),
             against="one read",
-            goal=_MOST_READS if on_gpu else None,
+            goal=_MAX_READS if on_gpu else None,
         )
 
     yield Case("grammar mask", functools.partial(constraint, {}, True), batch)

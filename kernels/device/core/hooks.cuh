@@ -14,7 +14,7 @@ INLINE Plan plain_plan(unsigned long long seed, long long position) {
 INLINE void complete_plan(Row& row, bool wants_probs) {
   Plan& plan = row.plan;
   Shared& sh = shared();
-  sh.spans_listed = sh.tiles_listed = sh.raw.searched = sh.raw.tiles = 0;
+  sh.queued_spans = sh.queued_tiles = sh.raw.searched = sh.raw.tiles = 0;
   plan.scale = __fdividef(kUnitScale / 4, plan.temperature / 4);  // that division ends at 2^126
   int mode = plan.logprobs >= 0 ? plan.logprobs_mode : -1;
   plan.scores_reference = mode == kRaw || (mode == kProcessed && row.reference != row.logits);
@@ -26,14 +26,14 @@ INLINE void complete_plan(Row& row, bool wants_probs) {
 }
 
 // One thread: decides which of `layers` act on the row's request in this step, and plans the step.
-INLINE void plan_request(Row& row, unsigned layers, bool wants_probs) {
+INLINE void plan_request(Row& row, LayerBits layers, bool wants_probs) {
   const auto& core = row.state.core;
-  unsigned active = core.uses & layers;
+  LayerBits active = core.uses & layers;
   Plan plan = plain_plan(core.seed, row.generated());
   plan.logprobs = core.logprobs;
   plan.logprobs_mode = core.logprobs_mode;
-#define CONFIGURE(bit, name, L)                                      \
-  if (active >> bit & 1 && !L::applies(row)) active &= ~(1u << bit); \
+#define CONFIGURE(bit, name, L)                                                \
+  if (active >> bit & 1 && !L::applies(row)) active &= ~(LayerBits(1) << bit); \
   if (active >> bit & 1) L::configure(row, plan);
   LAYERS(CONFIGURE)
 #undef CONFIGURE
@@ -47,13 +47,13 @@ INLINE void plan_request(Row& row, unsigned layers, bool wants_probs) {
 
 // The whole block: the filters before top-k.
 INLINE void filter_early() {
-  constexpr unsigned kStage = kEarlyLayers;
+  constexpr LayerBits kStage = kEarlyLayers;
   LAYERS(FILTER)
 }
 
 // The whole block: the filters after top-p.
 INLINE void filter_late() {
-  constexpr unsigned kStage = kLateLayers;
+  constexpr LayerBits kStage = kLateLayers;
   LAYERS(FILTER)
 }
 #undef FILTER
@@ -67,16 +67,16 @@ INLINE void reset_layers(Row& row) {
   __syncthreads();
 }
 
-#define FINISHES(bit, name, L) | (&L::finish != &Layer::finish) << bit
-constexpr unsigned kFinishingLayers = 0 LAYERS(FINISHES);
+#define FINISHES(bit, name, L) | LayerBits(&L::finish != &Layer::finish) << bit
+constexpr LayerBits kFinishingLayers = 0 LAYERS(FINISHES);
 #undef FINISHES
 
-#define COUNTS(bit, name, L) | (&L::count != &Layer::count) << bit
-constexpr unsigned kCountingLayers = 0 LAYERS(COUNTS);
+#define COUNTS(bit, name, L) | LayerBits(&L::count != &Layer::count) << bit
+constexpr LayerBits kCountingLayers = 0 LAYERS(COUNTS);
 #undef COUNTS
 
 // One thread.
-INLINE void count_token(const Row& row, unsigned uses, int token, int position) {
+INLINE void count_token(const Row& row, LayerBits uses, int token, int position) {
 #define COUNT(bit, name, L) \
   if (uses >> bit & 1) L::count(row, token, position);
   LAYERS(COUNT)
@@ -84,19 +84,19 @@ INLINE void count_token(const Row& row, unsigned uses, int token, int position) 
 }
 
 // Any thread: the layers that want to know of the request's tokens.
-INLINE unsigned observers(const Row& row) {
-  unsigned layers = 0;
+INLINE LayerBits observers(const Row& row) {
+  LayerBits layers = 0;
 #define OBSERVES(bit, name, L) \
-  if constexpr (&L::observe != &Layer::observe) layers |= L::observes(row) << bit;
+  if constexpr (&L::observe != &Layer::observe) layers |= LayerBits(L::observes(row)) << bit;
   LAYERS(OBSERVES)
 #undef OBSERVES
   return row.state.core.uses & layers;
 }
 
 // The whole block, with a barrier after it.
-NOINLINE void observe_layers(Row&, int from, int to, unsigned layers = ~0u) {
+NOINLINE void observe_layers(Row&, int from, int to, LayerBits layers = ~LayerBits(0)) {
   Row& row = shared().row;  // the same, but known to lie in shared memory
-  unsigned uses = row.state.core.uses & layers;
+  LayerBits uses = row.state.core.uses & layers;
 #define OBSERVE(bit, name, L) \
   if (uses >> bit & 1 && L::observes(row)) L::observe(row, from, to);
   LAYERS(OBSERVE)

@@ -63,7 +63,7 @@ struct Row {
   int bitmask_words;
   int vocab, tiles, max_seq_len;
   bool skipped;
-  unsigned active;  // a bit for each layer that acts on this row in this launch
+  LayerBits active;  // a bit for each layer that acts on this row in this launch
   Plan plan;
 
   INLINE Tables& tables() const { return *global(slot_tables); }

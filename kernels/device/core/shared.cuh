@@ -3,11 +3,11 @@
 #include "core/row.cuh"
 #include "platform/random.cuh"
 
-constexpr int kListSize = 512;  // candidates that are ranked by comparing all pairs
+constexpr int kMaxCandidates = 512;  // candidates that are ranked by comparing all pairs
 constexpr int kBins = 2048;
 constexpr int kCoarseBins = 256;
-constexpr int kListedSpans = 2048;  // that one round of a gather can hold
-static_assert(kListSize <= kThreads && kTile <= kThreads && kCoarseBins <= kThreads);
+constexpr int kMaxQueuedSpans = 2048;  // that one round of a gather can hold
+static_assert(kMaxCandidates <= kThreads && kTile <= kThreads && kCoarseBins <= kThreads);
 
 // Each thread looks after this many consecutive tiles. Loops with constant bounds matter here: one
 // block selects while the rest of the GPU waits, and each branch costs it as much as a shuffle.
@@ -34,7 +34,7 @@ struct Token {
 // The values that the selection works on: logits, edited by some layers, then narrowed by `Kept`.
 struct View {
   const Logit* logits;
-  unsigned edits;
+  LayerBits edits;
   float top;      // the maximum before any narrowing; weights are relative to it
   float scale;    // as in `Plan`
   bool direct;    // the logits are aligned, and no layer edits them
@@ -57,7 +57,7 @@ struct Found {
   double before, term, target, total;
 };
 
-// See raw_search.cuh.
+// See select/raw_log_probs.cuh.
 struct RawSearch {
   int searched, tiles;
   float floor, top, tops[kWarps];
@@ -74,7 +74,7 @@ struct Shared {
   RandomBits first_bits;  // of the row's first draw
   bool scanned;           // see `scan_slot`
   bool last_block;
-  int gathered, spans_listed, tiles_listed;
+  int gathered, queued_spans, queued_tiles;
   float bound;
   alignas(16) double partial[kWarps];
   alignas(16) float masses[kWarps];  // see `post_mass`
@@ -86,20 +86,20 @@ struct Shared {
       unsigned low[kBins], high[kBins];  // halves of `Fixed` sums
     } histogram;
     struct {
-      alignas(16) Key key[kListSize];  // as gathered, and 0 after the last
-      float value[kListSize];
+      alignas(16) Key key[kMaxCandidates];  // as gathered, and 0 after the last
+      float value[kMaxCandidates];
       union {
-        int spans[kListedSpans];  // while gathering
+        int spans[kMaxQueuedSpans];  // while gathering
         struct {
-          Token token[kListSize];  // in rank order
-          float weight[kListSize];
-          int by_id[kListSize];  // places in `token`, in the order of the ids
+          Token token[kMaxCandidates];  // in rank order
+          float weight[kMaxCandidates];
+          int by_id[kMaxCandidates];  // places in `token`, in the order of the ids
         };
       };
-    } list;
+    } candidates;
   };
   alignas(16) Summary tiles[kOwn * kThreads];  // empty beyond the row's last
-  unsigned short listed[kMaxTiles];
+  unsigned short tile_queue[kMaxTiles];
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 

@@ -89,7 +89,7 @@ template <class Report = Idle>
 INLINE void advance(int token, float log_prob, Report report = {}) {
   Row& row = shared().row;
   auto core = row.state.core;
-  unsigned observed = observers(row) & ~kCountingLayers;
+  LayerBits observed = observers(row) & ~kCountingLayers;
   __syncthreads();
   if (threadIdx.x == 0) {
     row.tokens()[core.length] = token;

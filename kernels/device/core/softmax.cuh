@@ -8,10 +8,10 @@ constexpr float kUnitScale = kFromProbs ? 1 : kLog2E;  // `Plan::scale` at tempe
 
 // Turns values into unnormalised probabilities. The best token has weight 1, so nothing overflows
 // at any temperature.
-struct Weigher {
+struct SoftmaxScale {
   float top, top_level, scale;
 
-  INLINE Weigher(float top, float scale)
+  INLINE SoftmaxScale(float top, float scale)
       : top(top), top_level(fmaxf(level(top), -kFloatMax)), scale(scale) {}
   INLINE float exponent(float z) const { return (level(z) - top_level) * scale; }
   INLINE float operator()(float z) const { return exp2_fast(exponent(z)); }

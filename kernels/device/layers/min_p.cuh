@@ -4,6 +4,6 @@
 // Removes the tokens whose weight is below `min_p` times the best one's.
 struct MinPLayer : Layer {
   static INLINE void filter(const Row& row) {
-    raise_floor(view_weigher().value_at(row.state.min_p.min_p));
+    raise_floor(view_softmax().value_at(row.state.min_p.min_p));
   }
 };

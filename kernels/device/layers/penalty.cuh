@@ -5,10 +5,10 @@
 // The repetition, presence and frequency penalties.
 //
 // Each token has a 16-bit entry: the top bit says that it is in the prompt, and the rest counts it.
-// A count stops at `kMostCounted` and goes on in a short list, since few tokens can get that far.
+// A count stops at `kMaxCount` and goes on in a short list, since few tokens can get that far.
 // One bit per span marks where there are entries, so that the scan loads no others.
 struct PenaltyLayer : Layer {
-  static constexpr unsigned kInPrompt = 0x8000, kMostCounted = 0x7fff;
+  static constexpr unsigned kInPrompt = 0x8000, kMaxCount = 0x7fff;
 
   static INLINE bool touches(const Row& row, unsigned id) {
     return row.tables().penalty.marks[id / kTile] >> id / kSpan % 32 & 1;
@@ -36,8 +36,8 @@ struct PenaltyLayer : Layer {
   static NOINLINE float penalize(float z, unsigned entry, int token) {
     if (!entry) return z;
     const auto& state = shared().row.state.penalty;
-    int count = entry & kMostCounted;
-    if (count == kMostCounted) count += *excess(token);
+    int count = entry & kMaxCount;
+    if (count == kMaxCount) count += *excess(token);
     z = repeat_penalty(z, state.repetition);
     if (count == 0 || fabsf(z) == INF) return z;
     return __fsub_rn(__fsub_rn(z, state.presence), __fmul_rn(state.frequency, count));
@@ -63,7 +63,7 @@ struct PenaltyLayer : Layer {
       float z = span.z[j], quotient = z * inverse;
       quotient = fmaf(fmaf(-quotient, r, z), inverse, quotient);
       z = z < 0 ? __fmul_rn(z, r) : quotient;
-      float count = __uint_as_float(0x4b000000 | (entry(j) & kMostCounted)) - 0x1p23f;
+      float count = __uint_as_float(0x4b000000 | (entry(j) & kMaxCount)) - 0x1p23f;
       z = fmaf(-state.presence, __saturatef(count), z);
       span.z[j] = __fsub_rn(z, __fmul_rn(state.frequency, count));
     }
@@ -80,7 +80,7 @@ struct PenaltyLayer : Layer {
   // Any thread: counts one more of a token whose entry may be full.
   static INLINE void count_carefully(unsigned* word, int shift, int token) {
     for (unsigned seen = atomicOr(word, 0u);;) {
-      if ((seen >> shift & kMostCounted) == kMostCounted) {
+      if ((seen >> shift & kMaxCount) == kMaxCount) {
         atomicAdd(excess(token), 1);
         return;
       }
@@ -100,12 +100,12 @@ struct PenaltyLayer : Layer {
   static INLINE void count(const Row& row, int token, int position) {
     unsigned* word = mark(row, token);
     int shift = (token & 1) * 16;
-    if (position >= kMostCounted) return count_carefully(word, shift, token);
+    if (position >= kMaxCount) return count_carefully(word, shift, token);
     atomicAdd(word, 1u << shift);
   }
 
   static INLINE void observe(Row& row, int from, int to) {
-    bool may_fill = max(from, to) > kMostCounted;
+    bool may_fill = max(from, to) > kMaxCount;
     if (to < from && may_fill) {  // rare enough to count again from the start
       reset(row);
       __syncthreads();

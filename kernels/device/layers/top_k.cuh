@@ -1,6 +1,6 @@
 #include "core/layer.cuh"
 
-// The selection itself is in list.cuh, rank.cuh and draw.cuh.
+// The selection itself is in select/, which has a fixed order: this only supplies its k.
 struct TopKSamplingLayer : Layer {
   static INLINE void configure(const Row& row, Plan& plan) { plan.top_k = row.state.top_k.k; }
 };

@@ -10,16 +10,16 @@ struct TypicalLayer : Layer {
   static NOINLINE void filter(const Row&) {
     float p = shared().row.state.typical.p;
     Depths depths = measure_depths(true);
-    Weigher weigher = view_weigher();
+    SoftmaxScale softmax = view_softmax();
     auto level_at = [&](float depth) {
-      return weigher.top_level - __fdividef(depth, weigher.scale);
+      return softmax.top_level - __fdividef(depth, softmax.scale);
     };
     Ranking ranking = {true, level_at(depths.mean)};
     // Down to this depth lies more than p of the mass (by Markov's inequality), and all that is
     // deeper is further from the mean than the best token is.
     float reach =
         1.01f * fmaxf(sqrtf(__fdividef(depths.mean_square, 1 - p)), 2 * float(depths.mean));
-    float floor = fminf(value_of(level_at(reach + 0.01f)), weigher.top);
+    float floor = fminf(value_of(level_at(reach + 0.01f)), softmax.top);
     Token last = find_cut(p * depths.total, true, floor, ranking).token;
     if (last.id < 0) return;
     float radius = -ranking.score(last.value);

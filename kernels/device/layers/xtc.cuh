@@ -7,10 +7,10 @@ struct XtcLayer : Layer {
   // unless there are several. Few tiles hold any, so they are read in the plainest way.
   static INLINE Token last_reaching(float floor) {
     Token last = {INF, -1};
-    int tiles = list_tiles(floor), count = 0;
+    int tiles = queue_tiles(floor), count = 0;
 #pragma unroll 1
     for (int i = warp(); i < tiles; i += kWarps) {
-      int id = span_id(shared().listed[i]);
+      int id = span_id(shared().tile_queue[i]);
       Span span = read_span(id);
 #pragma unroll
       for (int j = 0; j < kSpan; ++j) {
@@ -29,9 +29,9 @@ struct XtcLayer : Layer {
     if (uniform(row_random(kXtc).first) >= state.probability) return;
     float least = state.threshold * float(kept_mass());
     if (least > 1) return;  // at a tiny temperature, its value would round to the best one
-    Token first = last_reaching(fmaxf(view_weigher().value_at(least), -kFloatMax));
+    Token first = last_reaching(fmaxf(view_softmax().value_at(least), -kFloatMax));
     if (first.id < 0) return;
-    float weight = view_weigher()(first.value);
+    float weight = view_softmax()(first.value);
     narrow([&](Kept& kept) {
       // Weights start from 1 again, or those of a very unlikely rest would all be 0.
       kept.first = first;

@@ -30,9 +30,9 @@ INLINE void mark_history(const HistoryArgs& args, long long index, int length, i
     }
 #pragma unroll
     for (int u = 0; u < kEach; ++u) {
-      bool listed = start + u * kThreads + int(threadIdx.x) < length && ids[u] >= 0;
+      bool in_history = start + u * kThreads + int(threadIdx.x) < length && ids[u] >= 0;
       unsigned bit = ids[u] - first;
-      if (listed && ids[u] >= first && ids[u] < end) atomicOr(&bits[bit / 32], 1u << bit % 32);
+      if (in_history && ids[u] >= first && ids[u] < end) atomicOr(&bits[bit / 32], 1u << bit % 32);
     }
   }
   __syncthreads();
@@ -90,7 +90,7 @@ INLINE void penalize_vector(Vector& vector, unsigned seen, float penalty) {
 // output is aligned, and marks the history's ids in that run in shared memory.
 KERNEL penalize_once(const HistoryArgs args) {
   constexpr int kInFlight = 4, kStride = kThreads * kPerVector;
-  Place place(args.blocks);
+  RowBlock place(args.blocks);
   long long index = place.index;
   const Logit* logits = row_logits(args, index);
   Logit* output = static_cast<Logit*>(args.output) + index * args.vocab;

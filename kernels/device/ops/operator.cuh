@@ -48,7 +48,7 @@ INLINE bool is_within(float x, float most) { return x >= 0 && x <= most; }
 // The whole block: opens its row, and returns what `begin_scan` does. Meanwhile the whole of warp 0
 // calls `plan(cells)`, which sets `Row::skipped` if a parameter is bad.
 template <class Planner>
-INLINE Batch open_row(const ColumnArgs& args, long long index, Share share, Planner plan) {
+INLINE Batch open_row(const ColumnArgs& args, long long index, ScanRange range, Planner plan) {
   const Logit* logits = row_logits(args, index);
   Cell cell(args, warp() == 0 ? min(lane(), int(kColumns) - 1) : 0, index);
   if (threadIdx.x == 0) {
@@ -60,7 +60,7 @@ INLINE Batch open_row(const ColumnArgs& args, long long index, Share share, Plan
   }
   await_predecessor();
   if (warp() == 0) cell.load();
-  Batch batch = begin_scan(logits, args.vocab, share);
+  Batch batch = begin_scan(logits, args.vocab, range);
   if (warp() == 0) plan(Cells{cell.value()});
   __syncthreads();
   return batch;

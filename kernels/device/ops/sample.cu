@@ -40,12 +40,12 @@ INLINE void plan_sample(const SampleArgs& args, long long index, Cells cells) {
 
 KERNEL sample(const SampleArgs args) {
   const Row& row = shared().row;
-  Place place(args.blocks);
+  RowBlock place(args.blocks);
   long long index = place.index;
-  Share share(args.vocab, place.block, args.blocks);
-  Batch batch = open_row(args, index, share, [&](Cells cells) { plan_sample(args, index, cells); });
+  ScanRange range(args.vocab, place.block, args.blocks);
+  Batch batch = open_row(args, index, range, [&](Cells cells) { plan_sample(args, index, cells); });
   Workspace* workspace = static_cast<Workspace*>(args.workspace) + index;
-  if (!row.skipped) scan(share, batch, workspace);
+  if (!row.skipped) scan(range, batch, workspace);
   prepare_draw();
   if (!arrived_last(args, index)) return;
 

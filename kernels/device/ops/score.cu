@@ -42,10 +42,11 @@ struct RankCounter {
 };
 
 // One whole warp: summarises its share of the row as `scan` does, and counts on the way.
-INLINE int scan_and_count(Share share, Batch batch, Token token, int count, Summary* summaries) {
+INLINE int scan_and_count(ScanRange range, Batch batch, Token token, int count,
+                          Summary* summaries) {
   const Row& row = shared().row;
   RankCounter counter(token, count);
-  scan_share<true>(row.logits, share, batch, 0, kMass, row.plan.scale, summaries, nullptr,
+  scan_range<true>(row.logits, range, batch, 0, kMass, row.plan.scale, summaries, nullptr,
                    [&](const Packed& span, int id) { counter.add(span, id); });
   return counter.count;
 }
@@ -73,17 +74,17 @@ INLINE bool plan_score(const ScoreArgs& args, long long index, Cells cells) {
 
 KERNEL score(const ScoreArgs args) {
   const Row& row = shared().row;
-  Place place(args.blocks);
+  RowBlock place(args.blocks);
   long long index = place.index;
-  Share share(args.vocab, place.block, args.blocks);
+  ScanRange range(args.vocab, place.block, args.blocks);
   bool ties = false;
   auto plan = [&](Cells cells) { ties = plan_score(args, index, cells) && place.block == 0; };
-  Batch batch = open_row(args, index, share, plan);
+  Batch batch = open_row(args, index, range, plan);
   Token token = shared().drawn;
   bool known = token.id >= 0 && token.id < args.vocab;
   Workspace* workspace = static_cast<Workspace*>(args.workspace) + index;
   int* counts = reinterpret_cast<int*>(workspace->reference);  // one for each block
-  int before = block_sum(scan_and_count(share, batch, token, ties, workspace->sampled));
+  int before = block_sum(scan_and_count(range, batch, token, ties, workspace->sampled));
   if (threadIdx.x == 0) counts[place.block] = before;
   if (!arrived_last(args, index)) return;
 

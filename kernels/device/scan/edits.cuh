@@ -8,7 +8,7 @@
 
 // Asks for what the layers will read to edit some spans.
 template <int N>
-INLINE void prefetch_edits(unsigned edits, const int (&ids)[N]) {
+INLINE void prefetch_edits(LayerBits edits, const int (&ids)[N]) {
   const Row& row = shared().row;
 #define PREFETCH(bit, name, L)                                              \
   if (edits >> bit & 1) {                                                   \
@@ -19,7 +19,7 @@ INLINE void prefetch_edits(unsigned edits, const int (&ids)[N]) {
 }
 
 // Asks for a span's logits, and for what the edits will read.
-NOINLINE void prefetch_tile(const Logit* logits, int vocab, unsigned edits, int id) {
+NOINLINE void prefetch_tile(const Logit* logits, int vocab, LayerBits edits, int id) {
   if (id < readable_end(vocab, id)) prefetch(logits + id);
   int ids[] = {id};
   prefetch_edits(edits, ids);
@@ -31,7 +31,7 @@ struct Reach {
   unsigned lowered, changed;
 };
 
-INLINE Reach reach_of(unsigned edits, const int (&ids)[kAhead]) {
+INLINE Reach reach_of(LayerBits edits, const int (&ids)[kAhead]) {
   const Row& row = shared().row;
   Reach reach = {};
 #define REACH(bit, name, L)                                                                     \
@@ -50,7 +50,7 @@ INLINE Reach reach_of(unsigned edits, const int (&ids)[kAhead]) {
 
 // The tokens that the masks ban in up to four spans: one byte for each.
 template <int N>
-INLINE unsigned banned_in(unsigned edits, const int (&ids)[N]) {
+INLINE unsigned banned_in(LayerBits edits, const int (&ids)[N]) {
   const Row& row = shared().row;
   unsigned banned = 0;
 #define BAN(bit, name, L)                                                                   \
@@ -84,7 +84,7 @@ INLINE void apply_mask(Packed& packed, unsigned banned) {
 }
 
 // A span of logits after the edits. Masks come last, so that no edit can undo one.
-NOINLINE Span edited_span(const Logit* logits, unsigned edits, int id) {
+NOINLINE Span edited_span(const Logit* logits, LayerBits edits, int id) {
   const Row& row = shared().row;
   Span span = unpack(load_span(logits, row.vocab, id));
 #define EDIT(bit, name, L) \
@@ -96,8 +96,8 @@ NOINLINE Span edited_span(const Logit* logits, unsigned edits, int id) {
   return span;
 }
 
-#define DENSE(bit, name, L) | L::kDense << bit
-constexpr unsigned kDenseLayers = 0 EDIT_LAYERS(DENSE);
+#define DENSE(bit, name, L) | LayerBits(L::kDense) << bit
+constexpr LayerBits kDenseLayers = 0 EDIT_LAYERS(DENSE);
 #undef DENSE
 
 // A batch whose values no longer fit the logits' dtype.
@@ -108,7 +108,7 @@ INLINE Span unpack(const Span& span) { return span; }
 INLINE float packed_max(const Span& span) { return span_max(span); }
 
 // A batch after the dense edits and the masks, which is right where no other edit reaches.
-INLINE DenseBatch dense_edits(const Batch& batch, unsigned edits, const int (&ids)[kAhead],
+INLINE DenseBatch dense_edits(const Batch& batch, LayerBits edits, const int (&ids)[kAhead],
                               unsigned banned) {
   DenseBatch dense;
 #pragma unroll

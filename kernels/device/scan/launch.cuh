@@ -22,9 +22,9 @@ INLINE void open_inputs(const RowArgs& args, long long index, bool wants_probs) 
 // `wanted()`, which `Shared::scanned` records. Then every thread calls `meanwhile()`, while others
 // may still scan. Returns the row's workspace to the last block to finish, and null to the others.
 template <class Wanted, class Meanwhile = Idle>
-INLINE Workspace* scan_slot(const RowArgs& args, Place place, bool wants_probs, Wanted wanted,
+INLINE Workspace* scan_slot(const RowArgs& args, RowBlock place, bool wants_probs, Wanted wanted,
                             Meanwhile meanwhile = {}) {
-  Share share(args.vocab, place.block, args.blocks);
+  ScanRange range(args.vocab, place.block, args.blocks);
   const Logit* logits = static_cast<const Logit*>(args.logits) + place.index * args.row_stride;
   // The slot seldom changes while the previous kernel ends. If it is read before that, the state
   // can be loaded at the same time as the slot is read for certain.
@@ -35,19 +35,19 @@ INLINE Workspace* scan_slot(const RowArgs& args, Place place, bool wants_probs, 
   if (warp() == 0) {
     long long slot = slot_of(args, place.index);
     uint4 state = load_state(args, guess);
-    batch = begin_scan(logits, args.vocab, share);
+    batch = begin_scan(logits, args.vocab, range);
     point_at_slot(args, guess);
     if (slot != guess) state = load_state(args, slot), point_at_slot(args, slot);
     copy_state(state);
     if (lane() == 0) plan_request(shared().row, args.layers, wants_probs);
   } else {
-    batch = begin_scan(logits, args.vocab, share);
+    batch = begin_scan(logits, args.vocab, range);
   }
   __syncthreads();
   Workspace* workspace = static_cast<Workspace*>(args.workspace) + place.index;
   bool scans = shared().row.running() && wanted();
   if (threadIdx.x == 0) shared().scanned = scans;
-  if (scans) scan(share, batch, workspace);
+  if (scans) scan(range, batch, workspace);
   meanwhile();
   // Every block counts itself, whatever it saw: with a repeated slot, blocks may see different
   // states, and the counter must still return to 0.

@@ -1,21 +1,27 @@
-// The one read of the logits. Several blocks share a row, and summarise each of its tiles.
+// The one read of the logits. It reduces each tile of 256 tokens to a summary: its maximum and, if
+// the draw will need it, the sum of its weights. The selection works from those, and reads again
+// only the few tiles that can matter.
+//
+// A row of 151,936 bfloat16 logits is 304 KB, and its 594 summaries are 5 KB. Alone in its batch,
+// it is shared among many blocks, so that it is read at the speed of many multiprocessors; in a
+// large batch one or two take it. Each block counts itself out, and the last one goes on to select.
 
 #include "scan/summarize.cuh"
 
 // Which row a block works on, and its place among that row's blocks.
-struct Place {
+struct RowBlock {
   int index, block;
 
-  INLINE explicit Place(int blocks) : index(blockIdx.x / blocks), block(blockIdx.x % blocks) {}
+  INLINE explicit RowBlock(int blocks) : index(blockIdx.x / blocks), block(blockIdx.x % blocks) {}
 };
 
 // The batches that a lane scans: the one at `id`, and every `stride` ids below it down to `low`.
 // Low ids come last, because models put their likely tokens there, and the selection finds them
 // still in the cache.
-struct Share {
+struct ScanRange {
   int id, stride, low;
 
-  INLINE Share(int vocab, int block, int blocks, int low = 0)
+  INLINE ScanRange(int vocab, int block, int blocks, int low = 0)
       : id(((vocab - 1) / kBatchIds - (warp() * blocks + block)) * kBatchIds +
            lane() / kGroup * kTile + lane() % kGroup * kSpan),
         stride(blocks * kWarps * kBatchIds),
@@ -24,24 +30,24 @@ struct Share {
 
 // Any thread: what to pass to `scan`. Kernels call this first of all, so that the logits travel
 // while the slot's parameters do. Those of a row that is not aligned wait in the cache.
-INLINE Batch begin_scan(const Logit* logits, int vocab, Share share) {
-  Batch batch = load_batch(logits, is_aligned(logits) ? vocab : 0, share.id);
-  if (!is_aligned(logits) && share.id >= share.low) {
+INLINE Batch begin_scan(const Logit* logits, int vocab, ScanRange range) {
+  Batch batch = load_batch(logits, is_aligned(logits) ? vocab : 0, range.id);
+  if (!is_aligned(logits) && range.id >= range.low) {
 #pragma unroll
-    for (int u = 0; u < kAhead; ++u) prefetch(logits + min(share.id + u * kStep, vocab - 1));
+    for (int u = 0; u < kAhead; ++u) prefetch(logits + min(range.id + u * kStep, vocab - 1));
   }
   return batch;
 }
 
-// One whole warp: `scan_share` for an aligned row without edits.
+// One whole warp: `scan_range` for an aligned row without edits.
 template <bool kLoadsAhead, class Visit>
-INLINE void scan_unedited(const Logit* logits, Share share, Batch batch, Detail detail, float scale,
-                          Summary* summaries, Summary* raw, Visit visit) {
+INLINE void scan_unedited(const Logit* logits, ScanRange range, Batch batch, Detail detail,
+                          float scale, Summary* summaries, Summary* raw, Visit visit) {
 #pragma unroll 1
-  for (int id = share.id;; id -= share.stride) {
-    bool more = id - share.stride >= share.low;
+  for (int id = range.id;; id -= range.stride) {
+    bool more = id - range.stride >= range.low;
     auto load_next = [&] {
-      return load_batch(logits, kIntMax, batch_ids(id - share.stride).of[0]);
+      return load_batch(logits, kIntMax, batch_ids(id - range.stride).of[0]);
     };
     Batch next;
     if (kLoadsAhead && more) next = load_next();
@@ -64,19 +70,20 @@ INLINE void scan_unedited(const Logit* logits, Share share, Batch batch, Detail 
 // One whole warp: summarises its share of a row after `edits` into `summaries`, and as it is stored
 // into `raw` unless that is null. Every lane also calls `visit(span, id)` on its stored spans.
 //
-// Edits leave work for the caller to share out, as `scan` does: spans in `Shared::list`, without
-// which some maxima are too low, and stale tiles in `Shared::listed`. Those are listed where they
-// are few, or crowd in the warp's last batch as likely tokens do, and one warp would hold up its
-// block. `complete_plan` has cleared both counts.
+// Edits leave work for the caller to share out, as `scan` does: spans in `Shared::candidates`,
+// without which some maxima are too low, and stale tiles in `Shared::tile_queue`. Those are queued
+// where they are few, or crowd in the warp's last batch as likely tokens do, and one warp would
+// hold up its block. `complete_plan` has cleared both counts.
 //
 // `kLoadsAhead` loads a batch while the one before is summarised. Kernels that can also edit have
 // too few registers for that.
 template <bool kLoadsAhead = false, class Visit = Idle>
-INLINE void scan_share(const Logit* logits, Share share, Batch batch, unsigned edits, Detail detail,
-                       float scale, Summary* summaries, Summary* raw, Visit visit = {}) {
-  int vocab = shared().row.vocab, id = share.id;
+INLINE void scan_range(const Logit* logits, ScanRange range, Batch batch, LayerBits edits,
+                       Detail detail, float scale, Summary* summaries, Summary* raw,
+                       Visit visit = {}) {
+  int vocab = shared().row.vocab, id = range.id;
   bool aligned = is_aligned(logits);
-  if (id < share.low) return;
+  if (id < range.low) return;
   if (!aligned) {
     batch = load_ragged_batch(logits, vocab, batch_ids(id));
   } else if (vocab % kSpan) {
@@ -84,7 +91,7 @@ INLINE void scan_share(const Logit* logits, Share share, Batch batch, unsigned e
     for (int u = 0; u < kAhead; ++u) trim(batch.of[u], vocab - id - u * kStep);
   }
   if (aligned & !edits)
-    return scan_unedited<kLoadsAhead>(logits, share, batch, detail, scale, summaries, raw, visit);
+    return scan_unedited<kLoadsAhead>(logits, range, batch, detail, scale, summaries, raw, visit);
 #pragma unroll 1
   while (true) {
     BatchIds spans = batch_ids(id);
@@ -100,20 +107,20 @@ INLINE void scan_share(const Logit* logits, Share share, Batch batch, unsigned e
     bool stale = summarize_quickly(logits, batch, maxima, spans, edits, reach, banned, detail,
                                    scale, summaries);
     if (unsigned lanes = ballot(stale)) {
-      bool later = detail != kMass || id - share.stride < share.low;
+      bool later = detail != kMass || id - range.stride < range.low;
       if (in_group(lanes)) {
         prefetch_edits(edits, ids);
 #pragma unroll
         for (int u = 0; u < kAhead; ++u) prefetch(logits + min(ids[u], vocab - 1));
         if (later && lane() % kGroup == 0)
-          shared().listed[reserve(shared().tiles_listed, 1)] = id / kTile;
+          shared().tile_queue[reserve(shared().queued_tiles, 1)] = id / kTile;
       }
       sync_warp();  // orders this batch's summaries before their replacements
 #pragma unroll 1
       for (int tile = (id & -kBatchIds) / kTile; lanes && !later; lanes >>= kGroup, ++tile)
         if (lanes & kFirstGroup) summarize_edited(logits, edits, tile, detail, scale, summaries);
     }
-    if ((id -= share.stride) < share.low) return;
+    if ((id -= range.stride) < range.low) return;
     spans = batch_ids(id);
     batch = aligned ? load_batch(logits, kIntMax, ids[0]) : load_ragged_batch(logits, vocab, spans);
   }
@@ -125,10 +132,10 @@ struct Workspace {
 };
 
 // One whole warp: summarises its share of a reference that is not the row's logits.
-NOINLINE void scan_reference(Share share, Summary* summaries) {
+NOINLINE void scan_reference(ScanRange range, Summary* summaries) {
   const Row& row = shared().row;
 #pragma unroll 1
-  for (int id = share.id; id >= share.low; id -= share.stride)
+  for (int id = range.id; id >= range.low; id -= range.stride)
 #pragma unroll 1
     for (int u = 0; u < kAhead; ++u)
       summarize_edited(row.reference, 0, (id & -kBatchIds) / kTile + u, kMass, kUnitScale,
@@ -136,23 +143,24 @@ NOINLINE void scan_reference(Share share, Summary* summaries) {
 }
 
 // The whole block: scans its share of the planned row.
-INLINE void scan(Share share, const Batch& batch, Workspace* workspace) {
+INLINE void scan(ScanRange range, const Batch& batch, Workspace* workspace) {
   const Row& row = shared().row;
   const Plan& plan = row.plan;
   bool raw = plan.scores_reference, apart = row.reference != row.logits;
-  unsigned edits = row.active & kEditingLayers;
+  LayerBits edits = row.active & kEditingLayers;
   Shared& sh = shared();
-  scan_share(row.logits, share, batch, edits, plan.detail, plan.scale, workspace->sampled,
+  scan_range(row.logits, range, batch, edits, plan.detail, plan.scale, workspace->sampled,
              raw & !apart ? workspace->reference : nullptr);
-  if (raw & apart) scan_reference(share, workspace->reference);
+  if (raw & apart) scan_reference(range, workspace->reference);
   if (!(edits & ~kMaskLayers)) return;
   __syncthreads();
 #pragma unroll 1
-  for (int i = threadIdx.x; i < min(sh.spans_listed, kListedSpans); i += kThreads)
-    raise_by_span(row.logits, edits, sh.list.spans[i], workspace->sampled);
+  for (int i = threadIdx.x; i < min(sh.queued_spans, kMaxQueuedSpans); i += kThreads)
+    raise_by_span(row.logits, edits, sh.candidates.spans[i], workspace->sampled);
 #pragma unroll 1
-  for (int i = warp(); i < sh.tiles_listed; i += kWarps)
-    summarize_edited(row.logits, edits, sh.listed[i], plan.detail, plan.scale, workspace->sampled);
+  for (int i = warp(); i < sh.queued_tiles; i += kWarps)
+    summarize_edited(row.logits, edits, sh.tile_queue[i], plan.detail, plan.scale,
+                     workspace->sampled);
 }
 
 // The whole block: whether it is the last of its row's blocks to finish scanning. That block goes

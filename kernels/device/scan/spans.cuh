@@ -87,9 +87,9 @@ INLINE float span_sum(const Span& s) {
   return ((s.z[0] + s.z[1]) + (s.z[2] + s.z[3])) + ((s.z[4] + s.z[5]) + (s.z[6] + s.z[7]));
 }
 
-INLINE Span weigh(const Span& values, const Weigher& weigher) {
+INLINE Span weigh(const Span& values, const SoftmaxScale& softmax) {
   Span weights;
 #pragma unroll
-  for (int j = 0; j < kSpan; ++j) weights.z[j] = weigher(values.z[j]);
+  for (int j = 0; j < kSpan; ++j) weights.z[j] = softmax(values.z[j]);
   return weights;
 }

@@ -3,8 +3,9 @@
 
 #include "scan/edits.cuh"
 
-// A warp scans `kAhead` consecutive tiles at a time. A group of lanes takes each, so that one
-// shuffle serves all the tiles, and a lane's spans lie `kStep` ids apart.
+// A warp scans `kAhead` consecutive tiles at a time. Its lanes split into one group for each tile,
+// because then a single round of shuffles reduces all those tiles at once. So a lane's spans lie in
+// one tile, `kStep` ids apart.
 constexpr int kGroup = 32 / kAhead;
 constexpr int kStep = kGroup * kSpan;
 constexpr int kBatchIds = kAhead * kTile;
@@ -74,10 +75,10 @@ INLINE Summary summarize_batch(const Spans& batch, const Maxima& maxima, int id,
                                float scale, Summary* summaries) {
   Summary summary = {maxima.tile, 0};
   if (detail == kMass) {
-    Weigher weigher(summary.top, scale);
+    SoftmaxScale softmax(summary.top, scale);
     float sums[kAhead];
 #pragma unroll
-    for (int u = 0; u < kAhead; ++u) sums[u] = span_sum(weigh(unpack(batch.of[u]), weigher));
+    for (int u = 0; u < kAhead; ++u) sums[u] = span_sum(weigh(unpack(batch.of[u]), softmax));
     // In the order of `warp_sum`.
     float sum = kAhead == 2 ? sums[0] + sums[1]
                             : (sums[0] + sums[2 % kAhead]) + (sums[1] + sums[3 % kAhead]);
@@ -108,10 +109,10 @@ INLINE unsigned spans_at_top(const Maxima& maxima, Summary summary, int id, Deta
 }
 
 // One whole warp, where edits only lower logits and no detail is wanted: records the maximum of
-// each tile's untouched spans, and lists the touched ones that exceed it for `raise_by_span`.
-// Returns whether any did not fit the list.
+// each tile's untouched spans, and queues the touched ones that exceed it for `raise_by_span`.
+// Returns whether any did not fit the queue.
 INLINE bool summarize_untouched(const Logit* logits, const Maxima& maxima, const BatchIds& ids,
-                                unsigned edits, unsigned touched, Summary* summaries) {
+                                LayerBits edits, unsigned touched, Summary* summaries) {
   float top = -INF;
 #pragma unroll
   for (int u = 0; u < kAhead; ++u) top = max_nan(top, touched >> u & 1 ? -INF : maxima.of[u]);
@@ -122,17 +123,17 @@ INLINE bool summarize_untouched(const Logit* logits, const Maxima& maxima, const
   for (int u = 0; u < kAhead; ++u) above |= !(maxima.of[u] <= top) << u;
   if (!(above &= touched)) return false;
   prefetch_edits(edits, ids.of);
-  int place = reserve(shared().spans_listed, __popc(above));
+  int place = reserve(shared().queued_spans, __popc(above));
 #pragma unroll 1
-  for (; above && place < kListedSpans; above &= above - 1) {
-    int id = shared().list.spans[place++] = ids.of[0] + (__ffs(above) - 1) * kStep;
+  for (; above && place < kMaxQueuedSpans; above &= above - 1) {
+    int id = shared().candidates.spans[place++] = ids.of[0] + (__ffs(above) - 1) * kStep;
     prefetch(logits + id);
   }
   return above;
 }
 
 // Any thread: raises a tile's recorded maximum to that of one of its spans, with all its edits.
-INLINE void raise_by_span(const Logit* logits, unsigned edits, int id, Summary* summaries) {
+INLINE void raise_by_span(const Logit* logits, LayerBits edits, int id, Summary* summaries) {
   int bits = __float_as_int(span_max(edited_span(logits, edits, id)));
   float* top = &global(summaries)[unsigned(id) / kTile].top;
   if (bits >= 0) {
@@ -143,14 +144,14 @@ INLINE void raise_by_span(const Logit* logits, unsigned edits, int id, Summary* 
 }
 
 // One whole warp: records a tile with all its edits.
-NOINLINE void summarize_edited(const Logit* logits, unsigned edits, int tile, Detail detail,
+NOINLINE void summarize_edited(const Logit* logits, LayerBits edits, int tile, Detail detail,
                                float scale, Summary* summaries) {
   if (tile >= shared().row.tiles) return;
   int id = tile * kTile + lane() * kSpan;
   Span span = edited_span(logits, edits, id);
   Summary summary = {warp_max(span_max(span)), 0};
   if (detail == kMass) {
-    summary.mass = warp_sum(span_sum(weigh(span, Weigher(summary.top, scale))));
+    summary.mass = warp_sum(span_sum(weigh(span, SoftmaxScale(summary.top, scale))));
   } else if (detail == kBestId) {
     int first = warp_min(id + first_place(span, summary.top));
     summary.mass = __int_as_float(first);
@@ -164,7 +165,7 @@ NOINLINE void summarize_edited(const Logit* logits, unsigned edits, int tile, De
 //
 // An edit that only lowers logits cannot change a maximum that lies in another span.
 INLINE bool summarize_quickly(const Logit* logits, Batch batch, Maxima maxima, const BatchIds& ids,
-                              unsigned edits, Reach reach, unsigned banned, Detail detail,
+                              LayerBits edits, Reach reach, unsigned banned, Detail detail,
                               float scale, Summary* summaries) {
   int id = ids.of[0];
   if (edits & kDenseLayers) {

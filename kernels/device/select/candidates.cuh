@@ -1,7 +1,13 @@
-// The quick selection: gathers the few tokens that can be among the best, and sorts them.
-// The whole block calls every function here that does not say otherwise.
+// The quick selection: gathers the few tokens that can be among the best k, and sorts them.
 //
-// Most steps wait for this code, so it avoids branches, and compares keys by their carries.
+// Each tile's maximum is a token, so at least k tokens reach the k-th largest maximum, and no token
+// below it can be among the best k. Say k = 2, and the tiles' maxima are 3, 9, 1 and 7. The bound
+// is 7, so only the second and the fourth tile are read again. Their tokens of at least 7, perhaps
+// 9, 8 and 7, are the candidates. Each finds its rank by counting those that beat it, which takes
+// one barrier where a sort takes many. If there are too many candidates, rank.cuh finds the bound.
+//
+// The whole block calls every function here that does not say otherwise. Most steps wait for this
+// code, so it avoids branches, and compares keys by their carries.
 
 #include "select/bins.cuh"
 #include "select/view.cuh"
@@ -22,15 +28,16 @@ struct SpanKeys {
   }
 };
 
-// Empties the list. The block must pass a barrier before it gathers.
-INLINE void clear_list() {
+// Leaves no candidate. The block must pass a barrier before it gathers.
+INLINE void clear_candidates() {
   Shared& sh = shared();
-  if (threadIdx.x == 0) sh.gathered = sh.spans_listed = 0;
-  if (threadIdx.x < kListSize) sh.list.key[threadIdx.x] = 0;
+  if (threadIdx.x == 0) sh.gathered = sh.queued_spans = 0;
+  if (threadIdx.x < kMaxCandidates) sh.candidates.key[threadIdx.x] = 0;
 }
 
-// Any thread: adds the tokens of a span that `hits` marks to the unsorted list. `Shared::gathered`
-// ends above `kListSize` if they did not all fit; a thread that has seen that sets `full`.
+// Any thread: adds the tokens of a span that `hits` marks to the unsorted candidates.
+// `Shared::gathered` ends above `kMaxCandidates` if they did not all fit; a thread that has seen
+// that sets `full`.
 INLINE void gather(const bool (&hits)[kSpan], const Span& span, const SpanKeys& keys, bool& full) {
   Shared& sh = shared();
   int count = 0;
@@ -38,11 +45,11 @@ INLINE void gather(const bool (&hits)[kSpan], const Span& span, const SpanKeys& 
   for (int j = 0; j < kSpan; ++j) count += hits[j];
   if (!count || full) return;
   int place = reserve(sh.gathered, count);
-  full = place + count > kListSize;
+  full = place + count > kMaxCandidates;
   if (full) return;
 #pragma unroll
   for (int j = 0; j < kSpan; ++j) {
-    if (hits[j]) sh.list.key[place] = keys.of[j], sh.list.value[place] = span.z[j];
+    if (hits[j]) sh.candidates.key[place] = keys.of[j], sh.candidates.value[place] = span.z[j];
     place += hits[j];
   }
 }
@@ -51,8 +58,8 @@ INLINE void gather(const bool (&hits)[kSpan], const Span& span, const SpanKeys& 
 // `place(index, item, count)`. `tally(count, other, other's index, item)` returns the new count,
 // and also sees the array's items up to the next multiple of 32. Four lanes share an item. No
 // barrier.
-template <class Item, class Tally, class Place>
-INLINE void rank_all_pairs(const Item* items, int n, Tally tally, Place place) {
+template <class Item, class Tally, class RowBlock>
+INLINE void rank_all_pairs(const Item* items, int n, Tally tally, RowBlock place) {
   struct alignas(16) Pair {
     Item first, second;
   };
@@ -75,38 +82,39 @@ INLINE void rank_all_pairs(const Item* items, int n, Tally tally, Place place) {
   }
 }
 
-// `rank_all_pairs` over the list's n keys, from the largest down.
-template <class Place>
-INLINE void rank_keys(int n, Place place) {
+// `rank_all_pairs` over the keys of n candidates, from the largest down.
+template <class RowBlock>
+INLINE void rank_keys(int n, RowBlock place) {
   auto tally = [](int count, Key other, int, Key key) { return add_if_above(count, other, key); };
-  rank_all_pairs(shared().list.key, n, tally, place);
+  rank_all_pairs(shared().candidates.key, n, tally, place);
 }
 
 // Puts the n gathered tokens, and their weights, in rank order.
-INLINE void sort_list(int n) {
-  auto& list = shared().list;
+INLINE void sort_candidates(int n) {
+  auto& candidates = shared().candidates;
   int clipped_id = shared().kept.clipped_id;
   float clipped_weight = shared().kept.clipped_weight;
-  Weigher weigher = view_weigher();
+  SoftmaxScale softmax = view_softmax();
   rank_keys(n, [&](int index, Key key, int rank) {
-    Token token = {list.value[index], id_of(key)};
-    list.token[rank] = token;
-    list.weight[rank] = token.id == clipped_id ? clipped_weight : weigher(token.value);
+    Token token = {candidates.value[index], id_of(key)};
+    candidates.token[rank] = token;
+    candidates.weight[rank] = token.id == clipped_id ? clipped_weight : softmax(token.value);
   });
   __syncthreads();
 }
 
 // A group of lanes reads a tile, as in the scan.
 constexpr int kRoundTiles = kThreads / kGroup;
-static_assert(kRoundTiles * 32 <= kListedSpans);
+static_assert(kRoundTiles * 32 <= kMaxQueuedSpans);
 
-// Any thread: lists those of its spans of a tile in which a token may reach `floor`, from place
+// Any thread: queues those of its spans of a tile in which a token may reach `floor`, from place
 // `base` of their running count. It reads logits as they are stored, and leaves the edits to these
 // spans.
-INLINE void list_spans(int tile, float floor, int base) {
+INLINE void queue_spans(int tile, float floor, int base) {
   Shared& sh = shared();
   const Logit* logits = sh.view.logits;
-  unsigned edits = sh.view.edits, hits = 0;
+  LayerBits edits = sh.view.edits;
+  unsigned hits = 0;
   int vocab = sh.row.vocab;
   BatchIds spans = batch_ids(tile * kTile + lane() % kGroup * kSpan);
   const auto& ids = spans.of;
@@ -121,29 +129,30 @@ INLINE void list_spans(int tile, float floor, int base) {
 #pragma unroll
   for (int u = 0; u < kAhead; ++u) hits |= !(packed_max(batch.of[u]) < floor) << u;
   if (!hits) return;
-  int place = reserve(sh.spans_listed, __popc(hits)) - base;
+  int place = reserve(sh.queued_spans, __popc(hits)) - base;
 #pragma unroll
   for (int u = 0; u < kAhead; ++u) {
-    if (hits >> u & 1) sh.list.spans[place] = ids[u];
+    if (hits >> u & 1) sh.candidates.spans[place] = ids[u];
     place += hits >> u & 1;
   }
 }
 
-// Gathers into the cleared list, and sorts, the kept tokens of the listed tiles that rank at or
-// before `last`. Returns their number, or -1 if the list cannot hold them.
-INLINE int list_through(Token last, int tiles) {
+// After `clear_candidates`: gathers and sorts the kept tokens of the queued tiles that rank at or
+// before `last`. Returns their number, or -1 if they are too many.
+INLINE int gather_through(Token last, int tiles) {
   Shared& sh = shared();
   Key least = key_of(last.value, last.id);
   int n, begin = 0, base = 0;
   bool full = false;
 #pragma unroll 1
   do {
-    if (int i = begin + threadIdx.x / kGroup; i < tiles) list_spans(sh.listed[i], last.value, base);
+    if (int i = begin + threadIdx.x / kGroup; i < tiles)
+      queue_spans(sh.tile_queue[i], last.value, base);
     __syncthreads();
-    int spans = sh.spans_listed - base;
+    int spans = sh.queued_spans - base;
 #pragma unroll 1
     for (int i = threadIdx.x; i < spans; i += kThreads) {
-      int id = sh.list.spans[i];
+      int id = sh.candidates.spans[i];
       Span span = read_span(id);
       SpanKeys keys(span, id);
       bool hits[kSpan];
@@ -153,9 +162,9 @@ INLINE int list_through(Token last, int tiles) {
     }
     __syncthreads();
     begin += kRoundTiles, base += spans, n = sh.gathered;
-  } while (begin < tiles && n <= kListSize);
-  sort_list(n <= kListSize ? n : 0);
-  return n <= kListSize ? n : -1;
+  } while (begin < tiles && n <= kMaxCandidates);
+  sort_candidates(n <= kMaxCandidates ? n : 0);
+  return n <= kMaxCandidates ? n : -1;
 }
 
 // A value that at least k tokens reach: a little below the k-th largest tile maximum, or -inf if
@@ -193,26 +202,27 @@ INLINE float bound_rank(int k) {
   return sh.bound;
 }
 
-// Any thread: adds each of its own tiles i for which `chosen(i)` to `Shared::listed`, in any order.
+// Any thread: adds each of its own tiles i for which `chosen(i)` to `Shared::tile_queue`, in any
+// order.
 template <class Chosen>
-INLINE void list_own_tiles(int& listed, Chosen chosen) {
+INLINE void queue_own_tiles(int& queued, Chosen chosen) {
   int count = 0;
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) count += chosen(i);
   if (!count) return;
-  int place = reserve(listed, count);
+  int place = reserve(queued, count);
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
-    if (chosen(i)) shared().listed[place] = own_tile(i);
+    if (chosen(i)) shared().tile_queue[place] = own_tile(i);
     place += chosen(i);
   }
 }
 
-// Lists at least the best k kept tokens, or with k = 0 those through `last`, as `list_through`
+// Gathers at least the best k kept tokens, or with k = 0 those through `last`, as `gather_through`
 // does. It gives up, with -1, if they lie in more than `most_tiles` tiles.
-NOINLINE int list_leaders(int k, Token last = {}, int most_tiles = kListSize) {
+NOINLINE int gather_leaders(int k, Token last = {}, int most_tiles = kMaxCandidates) {
   Shared& sh = shared();
-  if (threadIdx.x == 0) sh.tiles_listed = 0;
+  if (threadIdx.x == 0) sh.queued_tiles = 0;
   if (k) {
     last = {bound_rank(k), kIntMax};
   } else {
@@ -223,11 +233,11 @@ NOINLINE int list_leaders(int k, Token last = {}, int most_tiles = kListSize) {
 #pragma unroll
   for (int i = 0; i < kOwn; ++i)
     chosen[i] = ranks_within(sh.tiles[own_tile(i)].top, own_tile(i) * kTile, last);
-  list_own_tiles(sh.tiles_listed, [&](int i) { return chosen[i]; });
-  clear_list();
+  queue_own_tiles(sh.queued_tiles, [&](int i) { return chosen[i]; });
+  clear_candidates();
   __syncthreads();
-  int tiles = sh.tiles_listed;
-  if (tiles <= most_tiles) return list_through(last, tiles);
+  int tiles = sh.queued_tiles;
+  if (tiles <= most_tiles) return gather_through(last, tiles);
   __syncthreads();
   return -1;
 }

@@ -1,8 +1,12 @@
 // From the scan's summaries to a token. The whole block calls every function here.
 //
-// A draw is the inverse CDF of the kept set in id order. One kind of row gets there by rejection:
-// where top-p of at least `kRejectFrom` is the last filter and top-k is off, up to `kAttempts`
-// draws from the set before top-p come first, and the first that top-p would keep is taken.
+// A draw inverts the CDF of the kept set in id order, so it needs no sort. Say three tiles have the
+// masses 2, 5 and 3, and the uniform number is 0.45. The point 4.5 lies half way through the second
+// tile, so that tile alone is read again, and the token at half its mass is taken.
+//
+// Top-p seldom needs its cut. Where it is the last filter, p is at least `kRejectFrom` and top-k is
+// off, up to `kAttempts` draws from the set before top-p come first, and the first that top-p would
+// keep is taken. That is exact, since it is a draw conditioned on the nucleus.
 
 #include "select/rank.cuh"
 #include "select/raw_log_probs.cuh"
@@ -37,7 +41,7 @@ INLINE void draw_in_tile(int tile, Fixed rest, Fixed mass, int from, float unit)
   Packed stored = load_aligned<false>(view.logits, plain ? kIntMax : 0, id);
   double u = shuffle(double(rest) / double(mass), from);  // while that travels
   Span span = plain ? unpack(stored) : read_span(id);
-  Span weights = kept_weights(span, id, view_weigher());
+  Span weights = kept_weights(span, id, view_softmax());
   Fixed through[kSpan], sum = 0;
 #pragma unroll
   for (int j = 0; j < kSpan; ++j) through[j] = sum += __float2ull_rn(weights.z[j] * unit * 0x1p54f);
@@ -75,7 +79,7 @@ NOINLINE Drawn draw_kept(double u) {
 // `pick` over n values of `weight(i)`: one thread calls `take(i, rest)`, and a barrier follows. The
 // last warp does this alone if it can.
 template <class Weight, class Take>
-INLINE void pick_listed(int n, Weight weight, double fraction, bool below, Take take) {
+INLINE void pick_candidate(int n, Weight weight, double fraction, bool below, Take take) {
   auto term = [&](int i) -> Fixed { return __float2ull_rn(i < n ? weight(i) * 0x1p53f : 0); };
   if (n > 64) {
     Pick one = pick(term(threadIdx.x), fraction, below, n);
@@ -89,36 +93,37 @@ INLINE void pick_listed(int n, Weight weight, double fraction, bool below, Take 
   __syncthreads();
 }
 
-// Orders the list's first n tokens by id, for `draw_listed`. A barrier must follow.
-INLINE void order_listed(int n) {
-  auto& list = shared().list;
+// Orders the first n candidates by id, for `draw_candidate`. A barrier must follow.
+INLINE void order_candidates(int n) {
+  auto& candidates = shared().candidates;
   if (threadIdx.x == 0) shared().drawn = {0, -1};
   rank_all_pairs(
-      list.token, n,
+      candidates.token, n,
       [&](int count, Token other, int index, Token token) {
         return count + (unsigned((other.id - token.id) & (index - n)) >> 31);
       },
-      [&](int index, Token, int place) { list.by_id[place] = index; });
+      [&](int index, Token, int place) { candidates.by_id[place] = index; });
 }
 
 // Draws from the first `kept` of the n ordered tokens, of which the first has weight 1. If
 // `last_weight` is above 0, the last has that weight. It ends with a barrier.
-INLINE Token draw_listed(int kept, int n, float last_weight, double u) {
+INLINE Token draw_candidate(int kept, int n, float last_weight, double u) {
   Shared& sh = shared();
-  auto& list = sh.list;
-  if (kept == 1) return __syncthreads(), list.token[0];
+  auto& candidates = sh.candidates;
+  if (kept == 1) return __syncthreads(), candidates.token[0];
   auto weight = [&](int i) {
-    int rank = list.by_id[i];
-    float whole = list.weight[rank];
+    int rank = candidates.by_id[i];
+    float whole = candidates.weight[rank];
     return rank >= kept ? 0 : rank == kept - 1 && last_weight > 0 ? last_weight : whole;
   };
-  pick_listed(n, weight, u, false, [&](int i, Fixed) { sh.drawn = list.token[list.by_id[i]]; });
+  pick_candidate(n, weight, u, false,
+                 [&](int i, Fixed) { sh.drawn = candidates.token[candidates.by_id[i]]; });
   return sh.drawn;
 }
 
 // Any thread: the weight of a span's tokens that rank before `token`.
-INLINE float weight_before(const Span& span, int id, Token token, const Weigher& weigher) {
-  Span weights = weigh(span, weigher);
+INLINE float weight_before(const Span& span, int id, Token token, const SoftmaxScale& softmax) {
+  Span weights = weigh(span, softmax);
   float part = 0;
 #pragma unroll
   for (int j = 0; j < kSpan; ++j)
@@ -126,22 +131,22 @@ INLINE float weight_before(const Span& span, int id, Token token, const Weigher&
   return part;
 }
 
-// One whole warp: adds to `sum` the `weight_before` of its share of some listed tiles of a direct
+// One whole warp: adds to `sum` the `weight_before` of its share of some queued tiles of a direct
 // view, but for the two spans that need care: that of `token`, and one cut short by the end of the
 // vocabulary.
 NOINLINE float add_before_quickly(float sum, int begin, int end, Token token) {
-  Weigher weigher = view_weigher();
+  SoftmaxScale softmax = view_softmax();
   int own_span = token.id / kSpan * kSpan, cut_span = shared().row.vocab / kSpan * kSpan;
   float above = nextafterf(token.value, INF);
 #pragma unroll 1
   for (int i = begin + warp(); i < end; i += kAhead * kWarps) {
     int ids[kAhead];
-    listed_ids(i, end, ids);
+    queued_ids(i, end, ids);
     Batch batch = load_stored(ids);
     sync_warp();  // or the compiler saves registers by loading one span at a time
 #pragma unroll
     for (int u = 0; u < kAhead; ++u) {
-      Span span = unpack(batch.of[u]), weights = weigh(span, weigher);
+      Span span = unpack(batch.of[u]), weights = weigh(span, softmax);
       float least = ids[u] < own_span ? token.value : above, part = 0;
 #pragma unroll
       for (int j = 0; j < kSpan; ++j)
@@ -156,17 +161,17 @@ NOINLINE float add_before_quickly(float sum, int begin, int end, Token token) {
 // the tiles that reach its value. Tiles are read only until that is settled.
 NOINLINE bool weigh_less_before(Token token, float limit, float mass) {
   Shared& sh = shared();
-  Weigher weigher = view_weigher();
+  SoftmaxScale softmax = view_softmax();
   // In a tile that has a token before this one, all the others weigh no more than it does.
-  float weight = weigher(token.value), least = 0;
+  float weight = softmax(token.value), least = 0;
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
     Summary tile = sh.tiles[own_tile(i)];
-    if (tile.top > token.value) least += fmaxf(weigher(tile.top), tile.mass - kTile * weight);
+    if (tile.top > token.value) least += fmaxf(softmax(tile.top), tile.mass - kTile * weight);
   }
   if (block_sum(least) >= limit) return false;
   constexpr int kRound = 128;
-  int tiles = list_tiles(token.value);
+  int tiles = queue_tiles(token.value);
   float before = 0, read = 0;
   // Both ways add in one order: whether a view is direct depends on the row's place in its batch.
   bool many = tiles > kWarps;
@@ -175,7 +180,7 @@ NOINLINE bool weigh_less_before(Token token, float limit, float mass) {
   if (many && threadIdx.x >= kThreads - 2) {
     int id = threadIdx.x % 2 ? own_span : cut_span;
     if (id < sh.row.vocab && (threadIdx.x % 2 || cut_span != own_span))
-      before = weight_before(read_span(id), id, token, weigher);
+      before = weight_before(read_span(id), id, token, softmax);
   }
 #pragma unroll 1
   for (int begin = 0;; begin += kRound) {
@@ -183,12 +188,12 @@ NOINLINE bool weigh_less_before(Token token, float limit, float mass) {
     if (quick) {
       before = add_before_quickly(before, begin, end, token);
     } else {
-      visit_listed(begin, end, [&](const Span& span, int id) {
+      visit_queued(begin, end, [&](const Span& span, int id) {
         if (!many | ((id != own_span) & (id != cut_span)))
-          before += weight_before(span, id, token, weigher);
+          before += weight_before(span, id, token, softmax);
       });
     }
-    if (begin + threadIdx.x < end) read += sh.tiles[sh.listed[begin + threadIdx.x]].mass;
+    if (begin + threadIdx.x < end) read += sh.tiles[sh.tile_queue[begin + threadIdx.x]].mass;
     float at_least = block_sum(before);
     if (at_least >= limit || end == tiles) return at_least < limit;
     if (at_least + (mass - block_sum(read)) < limit) return true;
@@ -206,7 +211,7 @@ NOINLINE Token attempt_top_p(RandomBits bits) {
     Drawn drawn = draw_kept(uniform(bits.first));
     Token token = drawn.token;
     if (token.id < 0) break;
-    float weight = view_weigher()(token.value), limit = top_p_share() * drawn.mass;
+    float weight = view_softmax()(token.value), limit = top_p_share() * drawn.mass;
     if (shared().row.plan.clipped) limit -= uniform(bits.second) * weight;
     if (drawn.mass - weight < limit) return token;
     // All that ranks before the token lies in tiles that reach its value: often bound enough.
@@ -226,28 +231,29 @@ INLINE float clipped_weight(float rest, float weight, bool is_best) {
 
 // A floor below which the kept tokens together weigh less than `mass`.
 INLINE float floor_for_mass(float mass) {
-  return view_weigher().value_at(0.5f * mass / shared().row.vocab);
+  return view_softmax().value_at(0.5f * mass / shared().row.vocab);
 }
 
 // A floor above which the kept tokens weigh at least `mass`, if the tiles' maxima alone do.
 INLINE float floor_from_maxima(float mass) {
-  Weigher weigher = view_weigher();
+  SoftmaxScale softmax = view_softmax();
   float sum = 0, least = INF;
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
     Summary tile = shared().tiles[own_tile(i)];
-    if (tile.mass > 0) sum += weigher(tile.top), least = fminf(least, tile.top);
+    if (tile.mass > 0) sum += softmax(tile.top), least = fminf(least, tile.top);
   }
   return block_sum(sum) > 1.001f * mass ? block_min(least) : -INF;
 }
 
-// The last of the list's first n tokens that top-p keeps, as its place and what is left for it.
-INLINE Found cut_listed(int n) {
+// The last of the first n candidates that top-p keeps, as its place and what is left for it.
+INLINE Found cut_candidates(int n) {
   Shared& sh = shared();
   if (n == 0) return {-1};
-  auto weight = [&](int i) { return sh.list.weight[i]; };
-  pick_listed(n, weight, top_p_share(), true,
-              [&](int i, Fixed rest) { sh.found = {i, 0, weight(i), float(rest + 1) * 0x1p-53f}; });
+  auto weight = [&](int i) { return sh.candidates.weight[i]; };
+  pick_candidate(n, weight, top_p_share(), true, [&](int i, Fixed rest) {
+    sh.found = {i, 0, weight(i), float(rest + 1) * 0x1p-53f};
+  });
   return sh.found;
 }
 
@@ -257,13 +263,13 @@ NOINLINE void keep_top_p(Token drawn) {
   Shared& sh = shared();
   double mass = kept_mass(), target = top_p_share() * mass;
   // Most nuclei are a few tokens.
-  Found found = block_find(sh.list.weight, 1, max(list_leaders(48), 0), 0, target, true);
-  Cut cut = {sh.list.token[max(found.index, 0)], float(target - found.before)};
+  Found found = block_find(sh.candidates.weight, 1, max(gather_leaders(48), 0), 0, target, true);
+  Cut cut = {sh.candidates.token[max(found.index, 0)], float(target - found.before)};
   if (found.total < target)
     cut = find_cut(target, true, fmaxf(floor_for_mass(mass - target), floor_from_maxima(target)));
   if (cut.token.id < 0) return;
   if (drawn.id >= 0 && !ranks_within(drawn.value, drawn.id, cut.token)) return keep_through(drawn);
-  keep_through(cut.token, clipped_weight(cut.rest, view_weigher()(cut.token.value), target <= 1));
+  keep_through(cut.token, clipped_weight(cut.rest, view_softmax()(cut.token.value), target <= 1));
 }
 
 struct Choice {
@@ -278,7 +284,7 @@ INLINE void filter_late();
 
 // The lowest id among the view's maxima.
 NOINLINE Token best_token() {
-  Token best = list_best(1) ? shared().list.token[0] : Token{0, -1};
+  Token best = gather_best(1) ? shared().candidates.token[0] : Token{0, -1};
   __syncthreads();
   return best;
 }
@@ -289,27 +295,28 @@ INLINE bool tries_rejection(const Row& row) {
   return !plan.top_k & !(row.active & kLateLayers) & (plan.top_p < 1) & (plan.top_p >= kRejectFrom);
 }
 
-// Applies top-p to the best k <= `kListSize` tokens. If `draws`, it returns a draw from those that
-// are left, and otherwise the last of them. Given `raw` summaries, it searches those meanwhile.
-NOINLINE Token choose_listed(int draws, const Summary* raw = nullptr) {
+// Applies top-p to the best k <= `kMaxCandidates` tokens. If `draws`, it returns a draw from those
+// that are left, and otherwise the last of them. Given `raw` summaries, it searches those
+// meanwhile.
+NOINLINE Token choose_candidate(int draws, const Summary* raw = nullptr) {
   Shared& sh = shared();
   const Plan& plan = sh.row.plan;
-  int n = list_best(plan.top_k), kept = n;
-  if (raw) list_raw_tiles(raw, n);
-  if (draws) order_listed(n);
+  int n = gather_best(plan.top_k), kept = n;
+  if (raw) queue_raw_tiles(raw, n);
+  if (draws) order_candidates(n);
   float last_weight = 0;
   if (plan.top_p < 1) {
-    Found last = cut_listed(n);
+    Found last = cut_candidates(n);
     kept = last.index + 1;
     last_weight = clipped_weight(last.target, last.term, kept == 1);
   } else {
     __syncthreads();
   }
-  if (unsigned(kept - 1) >= kListSize) return {0, -1};
-  if (!draws || plan.needs_final) keep_through(sh.list.token[kept - 1], last_weight);
+  if (unsigned(kept - 1) >= kMaxCandidates) return {0, -1};
+  if (!draws || plan.needs_final) keep_through(sh.candidates.token[kept - 1], last_weight);
   if (!draws) return sh.kept.last;
   if (raw) gather_raw(raw);
-  return draw_listed(kept, n, last_weight, uniform(sh.first_bits.first));
+  return draw_candidate(kept, n, last_weight, uniform(sh.first_bits.first));
 }
 
 // Top-p for a row that `tries_rejection`.
@@ -319,17 +326,17 @@ NOINLINE Token choose_by_rejection() {
   return token.id >= 0 ? token : draw_kept(uniform(row_random(kDraw).first)).token;
 }
 
-INLINE bool is_listed(int top_k) { return unsigned(top_k - 1) < kListSize; }
+INLINE bool fits_candidates(int top_k) { return unsigned(top_k - 1) < kMaxCandidates; }
 
 // `choose`, once the view is open, for a row that has filters.
 NOINLINE Token choose_filtered() {
   Shared& sh = shared();
   const Plan& plan = sh.row.plan;
-  unsigned active = sh.row.active;
+  LayerBits active = sh.row.active;
   if (active & kEarlyLayers) filter_early();
   bool late = active & kLateLayers;
-  if (is_listed(plan.top_k)) {
-    Token token = choose_listed(!late);
+  if (fits_candidates(plan.top_k)) {
+    Token token = choose_candidate(!late);
     if (!late || token.id < 0) return token;
   } else if (tries_rejection(sh.row)) {
     return choose_by_rejection();
@@ -341,10 +348,10 @@ NOINLINE Token choose_filtered() {
     if (plan.top_p < 1) {
       keep_top_p({0, -1});
     } else if (!late && !plan.top_k) {  // only a floor, which mostly leaves a few tokens
-      if (int n = list_leaders(0, {-INF, kIntMax}, kRoundTiles); n > 0) {
-        order_listed(n);
+      if (int n = gather_leaders(0, {-INF, kIntMax}, kRoundTiles); n > 0) {
+        order_candidates(n);
         __syncthreads();
-        return draw_listed(n, n, 0, uniform(sh.first_bits.first));
+        return draw_candidate(n, n, 0, uniform(sh.first_bits.first));
       }
     }
   }
@@ -366,7 +373,7 @@ INLINE Choice choose(const Workspace* workspace) {
   Shared& sh = shared();
   const Row& row = sh.row;
   Plan plan = row.plan;
-  unsigned active = row.active;
+  LayerBits active = row.active;
   bool raw = plan.scores_reference;
   if (raw && own_tile(0) < row.tiles) prefetch(workspace->reference + own_tile(0));
   if (plan.detail == kBestId) {
@@ -379,8 +386,9 @@ INLINE Choice choose(const Workspace* workspace) {
   if (!(top > -INF)) return {{0, -1}, false};
   if ((plan.top_k == 1) | (top == INF)) return {best_token(), true};
   if (!(active & (kEarlyLayers | kLateLayers))) {
-    if (is_listed(plan.top_k))
-      return {choose_listed(true, raw & !plan.needs_final ? workspace->reference : nullptr), false};
+    if (fits_candidates(plan.top_k))
+      return {choose_candidate(true, raw & !plan.needs_final ? workspace->reference : nullptr),
+              false};
     if (!plan.top_k & (plan.top_p < 1) & (plan.top_p >= kRejectFrom))
       return {choose_by_rejection(), false};
     if (!plan.top_k & !(plan.top_p < 1))

@@ -6,7 +6,7 @@
 struct TopOutput {
   long long* ids;
   float* log_probs;
-  int width;  // at most `kListSize`
+  int width;  // at most `kMaxCandidates`
 
   INLINE void put(int place, int id, float log_prob) const {
     global(ids)[place] = log_prob > -INF ? id : -1;
@@ -43,17 +43,18 @@ INLINE float score_view(Token token, int wanted, TopOutput top) {
       if (__float_as_int(sh.tiles[own_tile(i)].mass) < 0) sh.tiles[own_tile(i)].top = -INF;
   }
   if (wanted) {
-    n = list_best(wanted);
+    n = gather_best(wanted);
   } else {
     __syncthreads();
   }
   float log_mass = logf(posted_mass());
-  Weigher weigher = view_weigher();
+  SoftmaxScale softmax = view_softmax();
   auto log_prob = [&](Token t) {
     bool clipped = t.id == sh.kept.clipped_id;
-    return (clipped ? log2f(sh.kept.clipped_weight) : weigher.exponent(t.value)) * kLn2 - log_mass;
+    return (clipped ? log2f(sh.kept.clipped_weight) : softmax.exponent(t.value)) * kLn2 - log_mass;
   };
-  if (int i = threadIdx.x; i < n) top.put(i, sh.list.token[i].id, log_prob(sh.list.token[i]));
+  if (int i = threadIdx.x; i < n)
+    top.put(i, sh.candidates.token[i].id, log_prob(sh.candidates.token[i]));
   top.clear_from(n);
   return log_prob(token);
 }
@@ -63,10 +64,10 @@ NOINLINE float score_searched(int id, TopOutput top) {
   Shared& sh = shared();
   float value = load_value(sh.row.reference, id), log_mass = logf(posted_mass());
   int wanted = sh.row.plan.logprobs;
-  Weigher weigher(sh.raw.top, kUnitScale);
-  auto log_prob = [&](float z) { return weigher.exponent(z) * kLn2 - log_mass; };
+  SoftmaxScale softmax(sh.raw.top, kUnitScale);
+  auto log_prob = [&](float z) { return softmax.exponent(z) * kLn2 - log_mass; };
   rank_keys(sh.gathered, [&](int index, Key key, int rank) {
-    if (rank < wanted) top.put(rank, id_of(key), log_prob(sh.list.value[index]));
+    if (rank < wanted) top.put(rank, id_of(key), log_prob(sh.candidates.value[index]));
   });
   top.clear_from(wanted);
   return log_prob(value);
@@ -106,9 +107,9 @@ NOINLINE void write_probs(Choice choice, int vocab, float* probs) {
   for (int id = threadIdx.x; id < vocab; id += kThreads) probs[id] = id == only;
   if (choice.certain || choice.token.id < 0) return;
   float unit = 1 / kept_mass();
-  Weigher weigher = view_weigher();
-  visit_listed(0, list_tiles(-INF), [&](const Span& span, int id) {
-    Span weights = kept_weights(span, id, weigher);
+  SoftmaxScale softmax = view_softmax();
+  visit_queued(0, queue_tiles(-INF), [&](const Span& span, int id) {
+    Span weights = kept_weights(span, id, softmax);
 #pragma unroll
     for (int j = 0; j < kSpan; ++j)
       if (weights.z[j] > 0) probs[id + j] = weights.z[j] * unit;

@@ -27,12 +27,12 @@ NOINLINE void fill_histogram(float floor, bool by_mass, Ranking ranking, Binning
 #pragma unroll
   for (int b = 0; b < kBins; b += kThreads)
     histogram.low[b + threadIdx.x] = histogram.high[b + threadIdx.x] = 0;
-  Weigher weigher = view_weigher();
+  SoftmaxScale softmax = view_softmax();
   // A thread adds up spans that fall in one bin by itself: rows of equal logits would otherwise
   // queue at one address.
   unsigned run_bin = 0;
   Fixed run = 0;
-  visit_listed(0, list_tiles(floor), [&](const Span& span, int id) {
+  visit_queued(0, queue_tiles(floor), [&](const Span& span, int id) {
     if (span_max(span) < floor) return;
     Span scores = ranking.scores(span, floor);
     unsigned bins[kSpan], differ = 0;
@@ -51,7 +51,7 @@ NOINLINE void fill_histogram(float floor, bool by_mass, Ranking ranking, Binning
         if (bins[j] < kBins) atomicAdd(&histogram.low[bins[j]], 1u);
       return;
     }
-    Span weights = kept_weights(span, id, weigher);
+    Span weights = kept_weights(span, id, softmax);
 #pragma unroll
     for (int j = 1; j < kSpan; ++j) differ |= bins[j] ^ bins[0];
     if (differ) {
@@ -72,11 +72,11 @@ NOINLINE void fill_histogram(float floor, bool by_mass, Ranking ranking, Binning
 // tiles' masses, and returns the binning that splits just the scores that occur.
 NOINLINE Binning probe(Binning range, float floor, Ranking ranking) {
   Shared& sh = shared();
-  clear_list();
+  clear_candidates();
   if (threadIdx.x == 0) sh.view.measured = false;
   float best = -INF, worst = INF;
   bool full = false;
-  visit_listed(0, list_tiles(floor, true), [&](const Span& span, int id) {
+  visit_queued(0, queue_tiles(floor, true), [&](const Span& span, int id) {
     Span scores = ranking.scores(span, floor);
     bool hits[kSpan];
     int count = 0;
@@ -121,7 +121,7 @@ NOINLINE Token find_tied(int n, float score, Ranking ranking) {
 
 // The general selection: finds where the count or the mass of the kept tokens reaches `target`.
 // Tokens below `floor` must lie beyond that point. Each round takes two passes, and narrows the
-// search to one bin, until that fits the list or holds a single score. One round is the rule; five
+// search to one bin, until its tokens fit the candidates or all tie. One round is the rule; five
 // tell any two floats apart.
 NOINLINE Cut find_cut(double target, bool by_mass, float floor, Ranking ranking = {}) {
   Shared& sh = shared();
@@ -143,18 +143,18 @@ NOINLINE Cut find_cut(double target, bool by_mass, float floor, Ranking ranking 
     if (!ranking.by_distance) floor = range.worst;
     binning = probe(range, floor, ranking);
     int n = sh.gathered;
-    if (n <= kListSize) {
-      sort_list(n);
+    if (n <= kMaxCandidates) {
+      sort_candidates(n);
       if (n == 0) break;
       Found found = {int(fmin(target, double(n))) - 1, target - 1};
-      if (by_mass) found = block_find(sh.list.weight, 1, n, 0, target, true);
-      Cut cut = {sh.list.token[max(found.index, 0)], float(target - found.before)};
+      if (by_mass) found = block_find(sh.candidates.weight, 1, n, 0, target, true);
+      Cut cut = {sh.candidates.token[max(found.index, 0)], float(target - found.before)};
       __syncthreads();
       return cut;
     }
     if (binning.best == binning.worst) {
       // By distance, tied tokens may differ in weight; callers then keep them all and need no id.
-      double each = by_mass && !ranking.by_distance ? view_weigher()(binning.best) : 1;
+      double each = by_mass && !ranking.by_distance ? view_softmax()(binning.best) : 1;
       int before = fmin(ceil(target / each) - 1, double(kIntMax));
       return {find_tied(before, binning.best, ranking), float(target - before * each)};
     }
@@ -165,9 +165,10 @@ NOINLINE Cut find_cut(double target, bool by_mass, float floor, Ranking ranking 
 // The k-th best kept token, or the last if there are fewer.
 NOINLINE Token find_rank(int k) { return find_cut(k, false, bound_rank(k)).token; }
 
-// Puts the best k <= kListSize kept tokens at the head of the list, and returns how many there are.
-INLINE int list_best(int k) {
-  int n = list_leaders(k);
-  if (n < 0) n = list_leaders(0, find_rank(k), kMaxTiles);
+// Puts the best k <= kMaxCandidates kept tokens first among the candidates, and returns how many
+// there are.
+INLINE int gather_best(int k) {
+  int n = gather_leaders(k);
+  if (n < 0) n = gather_leaders(0, find_rank(k), kMaxTiles);
   return max(min(n, k), 0);
 }

@@ -111,7 +111,7 @@ INLINE Token make_attempt(int number, bool exact, int draft, const float* q, flo
   Attempt attempt = attempts().of[number];
   if (attempt.tile < 0) return {0, -1};
   int id = span_id(attempt.tile);
-  Span span = read_span(id), weights = kept_weights(span, id, view_weigher());
+  Span span = read_span(id), weights = kept_weights(span, id, view_softmax());
   Span drafted = draft_span(q, id);
   if (exact) weights = excess(weights, drafted, mass);
   bool is_draft = number == 0 && !exact;
@@ -125,9 +125,9 @@ INLINE Token make_attempt(int number, bool exact, int draft, const float* q, flo
 // The whole block: replaces the tiles' masses with those of the residual.
 NOINLINE void measure_residual(const float* q, float mass) {
   Shared& sh = shared();
-  Weigher weigher = view_weigher();
-  visit_listed(0, list_tiles(-INF, true), [&](const Span& span, int id) {
-    Span weights = excess(kept_weights(span, id, weigher), draft_span(q, id), mass);
+  SoftmaxScale softmax = view_softmax();
+  visit_queued(0, queue_tiles(-INF, true), [&](const Span& span, int id) {
+    Span weights = excess(kept_weights(span, id, softmax), draft_span(q, id), mass);
     float sum = warp_sum(span_sum(weights));
     if (lane() == 0) sh.tiles[id / kTile].mass = sum;
   });

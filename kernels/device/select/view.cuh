@@ -7,7 +7,7 @@
 #include "core/reduce.cuh"
 #include "scan/scan.cuh"
 
-INLINE Weigher view_weigher() { return Weigher(shared().view.top, shared().view.scale); }
+INLINE SoftmaxScale view_softmax() { return SoftmaxScale(shared().view.top, shared().view.scale); }
 
 // The scan's summaries of a thread's own tiles.
 struct OwnTiles {
@@ -49,7 +49,7 @@ struct OwnTiles {
 };
 
 // Starts a view from the scan's summaries, with every token kept. Returns `OwnTiles::best`.
-INLINE Token open_view(const Logit* logits, unsigned edits, float scale, Detail detail,
+INLINE Token open_view(const Logit* logits, LayerBits edits, float scale, Detail detail,
                        const Summary* summaries) {
   Shared& sh = shared();
   OwnTiles own(summaries);
@@ -60,10 +60,10 @@ INLINE Token open_view(const Logit* logits, unsigned edits, float scale, Detail 
     sh.kept = {{-INF, kIntMax}, -1, 0, 0, -INF, {INF, 0}};
   }
   if (threadIdx.x < kCoarseBins) sh.coarse[threadIdx.x] = 0;
-  Weigher weigher(top, scale);
+  SoftmaxScale softmax(top, scale);
 #pragma unroll
   for (int i = 0; i < kOwn; ++i)
-    sh.tiles[own_tile(i)] = {own.of[i].top, own.of[i].mass * weigher(own.of[i].top)};
+    sh.tiles[own_tile(i)] = {own.of[i].top, own.of[i].mass * softmax(own.of[i].top)};
   __syncthreads();
   return best;
 }
@@ -109,9 +109,9 @@ INLINE Span read_span(int id) {
 }
 
 // Any thread: the weights of a span of the view.
-INLINE Span kept_weights(const Span& span, int id, const Weigher& weigher) {
+INLINE Span kept_weights(const Span& span, int id, const SoftmaxScale& softmax) {
   const Kept& kept = shared().kept;
-  Span weights = weigh(span, weigher);
+  Span weights = weigh(span, softmax);
   if (unsigned(kept.clipped_id - id) < kSpan) {
 #pragma unroll
     for (int j = 0; j < kSpan; ++j)
@@ -122,11 +122,12 @@ INLINE Span kept_weights(const Span& span, int id, const Weigher& weigher) {
 
 INLINE int span_id(int tile) { return tile * kTile + lane() * kSpan; }
 
-// One whole warp: the first ids of its spans of the listed tiles `i`, `i + kWarps` and so on. Those
+// One whole warp: the first ids of its spans of the queued tiles `i`, `i + kWarps` and so on. Those
 // from `end` on repeat the last.
-INLINE void listed_ids(int i, int end, int (&ids)[kAhead]) {
+INLINE void queued_ids(int i, int end, int (&ids)[kAhead]) {
 #pragma unroll
-  for (int u = 0; u < kAhead; ++u) ids[u] = span_id(shared().listed[min(i + u * kWarps, end - 1)]);
+  for (int u = 0; u < kAhead; ++u)
+    ids[u] = span_id(shared().tile_queue[min(i + u * kWarps, end - 1)]);
 }
 
 // Any thread: spans of an aligned view, as they are stored and not trimmed.
@@ -138,18 +139,18 @@ INLINE Batch load_stored(const int (&ids)[kAhead]) {
   return batch;
 }
 
-// One whole warp: asks for the same tiles as `listed_ids`.
-NOINLINE void prefetch_listed(int i, int end) {
+// One whole warp: asks for the same tiles as `queued_ids`.
+NOINLINE void prefetch_queued(int i, int end) {
   const Shared& sh = shared();
 #pragma unroll 1
   for (end = min(end, i + kAhead * kWarps); i < end; i += kWarps)
-    prefetch_tile(sh.view.logits, sh.row.vocab, sh.view.edits, span_id(sh.listed[i]));
+    prefetch_tile(sh.view.logits, sh.row.vocab, sh.view.edits, span_id(sh.tile_queue[i]));
 }
 
-// Deals the listed tiles from `begin` to `end` out to the warps. A whole warp calls
+// Deals the queued tiles from `begin` to `end` out to the warps. A whole warp calls
 // `visit(span, id)` for each, with every lane's span of the view and its first id. No barrier.
 template <class Visit>
-INLINE void visit_listed(int begin, int end, Visit visit) {
+INLINE void visit_queued(int begin, int end, Visit visit) {
   const Shared& sh = shared();
   bool direct = sh.view.direct, narrowed = sh.view.narrowed;
   int vocab = sh.row.vocab;
@@ -158,15 +159,15 @@ INLINE void visit_listed(int begin, int end, Visit visit) {
     Batch batch = {};
     if (direct) {
       int ids[kAhead];
-      listed_ids(i, end, ids);
+      queued_ids(i, end, ids);
       batch = load_stored(ids);
     } else {
-      prefetch_listed(i, end);
+      prefetch_queued(i, end);
     }
     // Not unrolled, to keep the code small: the batch moves up through its registers instead.
 #pragma unroll 1
     for (int stop = min(i + kAhead * kWarps, end); i < stop; i += kWarps) {
-      int id = span_id(sh.listed[i]);
+      int id = span_id(sh.tile_queue[i]);
       Span span = unpack(batch.of[0]);
       if (!direct | (id + kSpan > vocab)) span = edited_span(sh.view.logits, sh.view.edits, id);
 #pragma unroll
@@ -177,10 +178,10 @@ INLINE void visit_listed(int begin, int end, Visit visit) {
   }
 }
 
-// Lists the tiles that may hold a kept token of at least `floor`, in an order that does not depend
+// Queues the tiles that may hold a kept token of at least `floor`, in an order that does not depend
 // on timing, and returns their number. With `clear_others`, the rest lose their mass: it becomes
 // -0, which tells them from tiles whose kept tokens are too light for a float.
-NOINLINE int list_tiles(float floor, bool clear_others = false) {
+NOINLINE int queue_tiles(float floor, bool clear_others = false) {
   Shared& sh = shared();
   Token last = sh.kept.last;
   int clipped_tile = sh.kept.clipped_id >> 8, place = 0, count = 0;
@@ -204,7 +205,7 @@ NOINLINE int list_tiles(float floor, bool clear_others = false) {
   place += sums & 0xffff;
 #pragma unroll
   for (int i = 0; i < kOwn; ++i)
-    if (chosen[i]) sh.listed[place++] = own_tile(i);
+    if (chosen[i]) sh.tile_queue[place++] = own_tile(i);
   __syncthreads();
   return sums >> 16;
 }
@@ -212,12 +213,12 @@ static_assert(kTile == 1 << 8);
 
 NOINLINE void measure_tiles() {
   Shared& sh = shared();
-  Weigher weigher = view_weigher();
-  int tiles = list_tiles(-INF, true);
+  SoftmaxScale softmax = view_softmax();
+  int tiles = queue_tiles(-INF, true);
   if (threadIdx.x == 0) sh.view.measured = true;
-  visit_listed(0, tiles, [&](const Span& span, int id) {
+  visit_queued(0, tiles, [&](const Span& span, int id) {
     Summary summary = {warp_max(span_max(span)),
-                       warp_sum(span_sum(kept_weights(span, id, weigher)))};
+                       warp_sum(span_sum(kept_weights(span, id, softmax)))};
     if (lane() == 0) sh.tiles[unsigned(id) / kTile] = summary;
   });
   __syncthreads();
@@ -247,7 +248,7 @@ NOINLINE double kept_mass() {
   return mass_of_tiles(-INF);
 }
 
-// The same in two halves, for callers that pass a barrier in between anyway.
+// `kept_mass` without barriers of its own, for callers that pass one between these two anyway.
 INLINE void post_mass() {
   measure();
   float mass = warp_sum(own_mass(-INF));
@@ -286,7 +287,7 @@ INLINE void keep_through(Token last, float weight = 0) {
     if (weight > 0) {
       kept.clipped_id = last.id;
       kept.clipped_weight = weight;
-      kept.clipped_value = fminf(view_weigher().value_at(weight), last.value);
+      kept.clipped_value = fminf(view_softmax().value_at(weight), last.value);
     }
   });
 }

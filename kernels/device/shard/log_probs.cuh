@@ -1,4 +1,4 @@
-// The log-probs of report.cuh across ranks. The whole block calls every function here.
+// The log-probs of select/log_probs.cuh across ranks. The whole block calls every function here.
 
 #include "select/log_probs.cuh"
 #include "shard/messages.cuh"
@@ -8,7 +8,7 @@ INLINE bool reports_certainty(const Progress& progress) {
 }
 
 // Adds this rank's part of the distribution that the plan asks for to its pick.
-INLINE void post_report(const Workspace* workspace, const Progress& progress, Picked& pick,
+INLINE void post_report(const Workspace* workspace, const Progress& progress, ShardPick& pick,
                         Token* best) {
   Shared& sh = shared();
   const Plan& plan = sh.row.plan;
@@ -38,28 +38,29 @@ INLINE float read_reports(const ShardArgs& args, const Progress& progress, Token
   const Plan& plan = shared().row.plan;
   int wanted = plan.logprobs, clipped_id = -1;
   if (reports_certainty(progress)) return score_certain(token.id, token.id, wanted, out);
-  Mail<Picked> mail = picks(args);
+  Message<ShardPick> message = picks(args);
   float top = -INF;
 #pragma unroll 1
   for (int rank = 0; rank < args.ranks; ++rank) {
-    const Picked& pick = mail.from(rank);
+    const ShardPick& pick = message.from(rank);
     if (pick.top == INF) return score_certain(pick.clipped_id, token.id, wanted, out);
     top = fmaxf(top, pick.top);
     clipped_id = max(clipped_id, pick.clipped_id);
   }
-  Weigher weigher(top, plan.scores_reference ? kUnitScale : plan.scale);
+  SoftmaxScale softmax(top, plan.scores_reference ? kUnitScale : plan.scale);
   double mass = 0;
 #pragma unroll 1
   for (int rank = 0; rank < args.ranks; ++rank)
-    mass += mail.from(rank).mass * weigher(mail.from(rank).top);
+    mass += message.from(rank).mass * softmax(message.from(rank).top);
   float log_mass = logf(mass);
   auto log_prob = [&](Token t) {
-    float exponent = t.id == clipped_id ? log2f(progress.clipped) : weigher.exponent(t.value);
+    float exponent = t.id == clipped_id ? log2f(progress.clipped) : softmax.exponent(t.value);
     return exponent * kLn2 - log_mass;
   };
-  int n = wanted ? merge_best(mail.tokens_from(0), mail.stride, args.ranks, wanted, weigher) : 0;
+  int n =
+      wanted ? merge_best(message.tokens_from(0), message.stride, args.ranks, wanted, softmax) : 0;
   if (int i = threadIdx.x; i < n)
-    out.put(i, shared().list.token[i].id, log_prob(shared().list.token[i]));
+    out.put(i, shared().candidates.token[i].id, log_prob(shared().candidates.token[i]));
   out.clear_from(n);
   return log_prob(token);
 }

@@ -1,11 +1,11 @@
 // What the ranks tell each other about a row, and what each remembers between exchanges.
-// shards.py describes the exchanges. The whole block calls every function here.
+// cuda/exchanges.py describes the exchanges. The whole block calls every function here.
 
 #include "core/hooks.cuh"
 #include "select/draw.cuh"
 #include "shard/source.cuh"
 
-struct Opening {
+struct ShardSummary {
   float top;   // the shard's maximum
   int best;    // the lowest id that has it, if that may decide the row
   float mass;  // relative to `top`, if the plan's detail is `kMass`
@@ -13,30 +13,30 @@ struct Opening {
   // Followed by the best tokens, or for a large k by the first histogram of counts.
 };
 
-struct Portion {
+struct ShardMass {
   float uncut;  // the mass before top-p
   float above;  // the final mass of the tokens above the cut's value
   int ties;     // how many tokens have that value
   int unused;
 };
 
-struct Picked {
+struct ShardPick {
   int attempt;  // that drew the token: `kAttempts` for the last draw, `kIntMax` if none did here
   Token token;  // with its value in the distribution that is reported
   float top, mass;  // of the shard's part of that distribution
   int clipped_id;
   // Followed by the best tokens of that part.
 };
-static_assert(sizeof(Opening) == kOpeningBytes && sizeof(Portion) == kPortionBytes &&
-              sizeof(Picked) == kPickBytes);
+static_assert(sizeof(ShardSummary) == kOpeningBytes && sizeof(ShardMass) == kPortionBytes &&
+              sizeof(ShardPick) == kPickBytes);
 
 // One row's messages in an all-gather.
 template <class Head>
-struct Mail {
+struct Message {
   char *outgoing, *incoming;
   long long stride;  // from one rank's message to the next
 
-  INLINE Mail(const ShardArgs& args, int index, void* gathered, int tokens) {
+  INLINE Message(const ShardArgs& args, int index, void* gathered, int tokens) {
     long long size = sizeof(Head) + tokens * sizeof(Token);
     outgoing = static_cast<char*>(args.outbox) + index * size;
     incoming = static_cast<char*>(gathered) + index * size;
@@ -52,22 +52,22 @@ struct Mail {
   }
 };
 
-INLINE Mail<Opening> openings(const ShardArgs& args, int index) {
-  return {args, index, args.openings, args.listed};
+INLINE Message<ShardSummary> summaries(const ShardArgs& args, int index) {
+  return {args, index, args.summaries, args.num_top};
 }
-INLINE Mail<Portion> portions(const ShardArgs& args) {
-  return {args, int(blockIdx.x), args.portions, 0};
+INLINE Message<ShardMass> kept_masses(const ShardArgs& args) {
+  return {args, int(blockIdx.x), args.kept_masses, 0};
 }
-INLINE Mail<Picked> picks(const ShardArgs& args) {
+INLINE Message<ShardPick> picks(const ShardArgs& args) {
   return {args, int(blockIdx.x), args.picks, args.reported};
 }
 
 // How a row gets its token.
 enum Way : int {
-  kCertain,  // one token has all the mass, or the row has failed
-  kListed,   // every rank draws from the merged best tokens
-  kPlain,    // there is no filter: the openings' masses choose the rank that draws
-  kCut,      // the portions do
+  kCertain,     // one token has all the mass, or the row has failed
+  kCandidates,  // every rank draws from the merged best tokens
+  kPlain,       // there is no filter: the summaries' masses choose the rank that draws
+  kCut,         // the ranks' kept masses do
 };
 
 // The same in every thread, and but for `floor` on every rank.
@@ -84,7 +84,7 @@ struct Progress {
   double target;
 
   // The cut keeps what lies above `last.value`, and the first `ties` tokens that have that value.
-  // There is none while `ties` is 0. Only a listed row knows `last.id`.
+  // There is none while `ties` is 0. Only a row of `kCandidates` knows `last.id`.
   Token last;
   int ties;
   float clipped;                  // as `keep_through` takes it
@@ -96,13 +96,13 @@ static_assert(sizeof(Progress) <= kProgressBytes);
 // shard far from the likely tokens is flat, and there the maxima of most tiles may tie.
 INLINE void keep_best_tiles(int k, float bound) {
   Shared& sh = shared();
-  int tiles = list_tiles(bound);
-  if (tiles <= max(k + k / 2, kWarps) || tiles > kListSize) return;
-  if (int i = threadIdx.x; i < kListSize)
-    sh.list.key[i] = i < tiles ? key_of(sh.tiles[sh.listed[i]].top, sh.listed[i]) : 0;
+  int tiles = queue_tiles(bound);
+  if (tiles <= max(k + k / 2, kWarps) || tiles > kMaxCandidates) return;
+  if (int i = threadIdx.x; i < kMaxCandidates)
+    sh.candidates.key[i] = i < tiles ? key_of(sh.tiles[sh.tile_queue[i]].top, sh.tile_queue[i]) : 0;
   __syncthreads();
   rank_keys(tiles, [&](int index, Key, int place) {
-    if (place >= k) sh.tiles[sh.listed[index]].top = -INF;
+    if (place >= k) sh.tiles[sh.tile_queue[index]].top = -INF;
   });
   __syncthreads();
 }
@@ -113,19 +113,20 @@ NOINLINE void post_best(int k, Token* tokens) {
   if (shared().view.top > -INF) {
     float bound = bound_rank(k);
     keep_best_tiles(k, bound);
-    n = list_leaders(0, {bound, kIntMax});
-    if (n < 0) n = list_leaders(0, find_rank(k), kMaxTiles);
+    n = gather_leaders(0, {bound, kIntMax});
+    if (n < 0) n = gather_leaders(0, find_rank(k), kMaxTiles);
   }
   if (int i = threadIdx.x; i < k)
-    global(tokens)[i] = i < n ? shared().list.token[i] : Token{-INF, kIntMax};
+    global(tokens)[i] = i < n ? shared().candidates.token[i] : Token{-INF, kIntMax};
   __syncthreads();
 }
 
-// Merges what the ranks' `post_best` wrote, `stride` bytes apart, into the list. Returns how many
+// Merges what the ranks' `post_best` wrote, `stride` bytes apart, into candidates. Returns how many
 // of the best k there are. A token's place is the number of tokens before it in all the lists.
-NOINLINE int merge_best(const Token* first, long long stride, int ranks, int k, Weigher weigher) {
+NOINLINE int merge_best(const Token* first, long long stride, int ranks, int k,
+                        SoftmaxScale softmax) {
   auto of = [&](int rank) { return global(first) + rank * (stride / int(sizeof(Token))); };
-  auto& list = shared().list;
+  auto& candidates = shared().candidates;
   int n = 0;
   __syncthreads();
 #pragma unroll 1
@@ -147,8 +148,8 @@ NOINLINE int merge_best(const Token* first, long long stride, int ranks, int k, 
       place += low;
     }
     if (place >= k) continue;
-    list.token[place] = token;
-    list.weight[place] = weigher(token.value);
+    candidates.token[place] = token;
+    candidates.weight[place] = softmax(token.value);
     ++n;
   }
   return min(block_sum(n), k);
@@ -167,7 +168,7 @@ NOINLINE void open_shard_view(const Workspace* workspace, float top) {
   Shared& sh = shared();
   float local = open_local_view(workspace, sh.row.plan.detail).value;
   if (sh.view.measured) {
-    float factor = Weigher(top, sh.view.scale)(local);
+    float factor = SoftmaxScale(top, sh.view.scale)(local);
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) sh.tiles[own_tile(i)].mass *= factor;
   }

@@ -50,20 +50,20 @@ INLINE void post_masses(const Progress& progress, int rank, Fixed* masses) {
   const auto& histogram = shared().histogram;
   if (int b = threadIdx.x; b < kRadix) {
     Fixed mass = Fixed(histogram.high[b]) << 32 | histogram.low[b];
-    if (b == tie_bin) mass += progress.ties * __float2ull_rn(view_weigher()(value) * kFixedOne);
+    if (b == tie_bin) mass += progress.ties * __float2ull_rn(view_softmax()(value) * kFixedOne);
     masses[b] = mass;
   }
 }
 
 // Goes on to top-p, if the row has it. The first round will tell its target.
 INLINE void end_top_k(Progress& progress) {
-  progress.awaits = kPortions;
+  progress.awaits = kKeptMasses;
   if (shared().row.plan.top_p < 1) begin_search(progress, kMasses, 0, -INF);
 }
 
 // The search for a mass has come down to the tokens that have `value`.
 INLINE void end_top_p(Progress& progress, float value) {
-  double each = Weigher(progress.top, shared().row.plan.scale)(value);
+  double each = SoftmaxScale(progress.top, shared().row.plan.scale)(value);
   double target = progress.target / kFixedOne;
   bool at_k = progress.ties && value == progress.last.value;
   int ties = fmin(ceil(target / each), double(at_k ? progress.ties : kTableWidth));
@@ -71,7 +71,7 @@ INLINE void end_top_p(Progress& progress, float value) {
       clipped_weight(target - (ties - 1) * each, each, ties == 1 && value == progress.top);
   progress.last.value = value;
   progress.ties = ties;
-  progress.awaits = kPortions;
+  progress.awaits = kKeptMasses;
 }
 
 // Narrows the search to one bin of the histogram that the ranks have summed.
@@ -84,7 +84,7 @@ INLINE void read_round(const ShardArgs& args, Progress& progress) {
     unsigned count = 0;
 #pragma unroll 1
     for (int rank = 0; rank < args.ranks; ++rank)
-      count += reinterpret_cast<const unsigned*>(openings(args, blockIdx.x).tokens_from(rank))[b];
+      count += reinterpret_cast<const unsigned*>(summaries(args, blockIdx.x).tokens_from(rank))[b];
     return count;
   };
   if (warp() == 0) {

@@ -9,8 +9,8 @@
 // It follows `Shared` in the block's shared memory.
 struct Shard {
   int first, end;
-  bool whole_spans;          // no span is shared with another rank
-  float masses[kMostRanks];  // of each rank's kept tokens
+  bool whole_spans;         // no span is shared with another rank
+  float masses[kMaxRanks];  // of each rank's kept tokens
 };
 static_assert(sizeof(Shard) <= kShardBytes);
 

@@ -14,5 +14,5 @@ NOINLINE void keep_heavier(float weight) {
       if (Summary tile = sh.tiles[own_tile(i)]; tile.mass > 0) best = fmaxf(best, tile.top);
     best = block_max(best);
   }
-  raise_floor(fminf(view_weigher().value_at(weight), best));
+  raise_floor(fminf(view_softmax().value_at(weight), best));
 }

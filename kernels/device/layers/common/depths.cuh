@@ -15,15 +15,15 @@ NOINLINE double block_total(double x) { return block_sum(x); }
 // finite logit whose square no float holds.
 NOINLINE Depths measure_depths(bool weighted) {
   constexpr float kDeepest = 128;  // weights end here
-  Weigher weigher = view_weigher();
+  SoftmaxScale softmax = view_softmax();
   double total = 0, sum = 0, squares = 0;
-  visit_listed(0, list_tiles(-INF), [&](const Span& span, int) {
+  visit_queued(0, queue_tiles(-INF), [&](const Span& span, int) {
     float span_total = 0;
     if (weighted) {
       float span_sum = 0, span_squares = 0;
 #pragma unroll
       for (int j = 0; j < kSpan; ++j) {
-        float depth = fminf(-weigher.exponent(span.z[j]), kDeepest), weight = exp2_fast(-depth);
+        float depth = fminf(-softmax.exponent(span.z[j]), kDeepest), weight = exp2_fast(-depth);
         float product = weight * depth;
         span_total += weight, span_sum += product, span_squares += product * depth;
       }
@@ -32,7 +32,7 @@ NOINLINE Depths measure_depths(bool weighted) {
 #pragma unroll
       for (int j = 0; j < kSpan; ++j) {
         bool kept = span.z[j] > -INF;
-        double depth = double(weigher.top) - (kept ? span.z[j] : weigher.top);
+        double depth = double(softmax.top) - (kept ? span.z[j] : softmax.top);
         span_total += kept, sum += depth, squares += depth * depth;
       }
     }
