@@ -98,8 +98,18 @@ class DecodeResult:
         """Views of some rows, for the torch back end to fill."""
         part = DecodeResult.__new__(DecodeResult)
         vars(part).update({name: getattr(self, name)[rows] for name in RESULT_FIELDS})
+        part._shape, part._buffer = tuple(part.top_ids.shape), self._buffer  # type: ignore[assignment]
         part.probs = None if self.probs is None else self.probs[rows]
         return part
+
+    def _make_parents(self, themselves: bool) -> None:
+        """Allocate `parents`; with `themselves`, for a step in which each row continues itself."""
+        rows, device = self._shape[0], self._buffer.device
+        if self.parents is None:
+            self.parents = torch.empty(rows, dtype=torch.int64, device=device)
+        if themselves:
+            with torch.inference_mode():
+                torch.arange(rows, out=self.parents)
 
     def __repr__(self) -> str:
         return f"DecodeResult(token_ids={self.token_ids}, finish_reasons={self.finish_reasons})"

@@ -1,5 +1,6 @@
 """Memory layouts, declared once in Python and rendered as CUDA structs."""
 
+import ctypes
 import struct
 from array import array
 from collections.abc import Mapping
@@ -9,8 +10,8 @@ import torch
 
 from decoding.kernels.protocol import PackedRequest
 
-STATE_BYTES = 512
-"""The distance between the states of two slots. One warp loads a state with one instruction."""
+STATE_UNIT, MAX_STATE_BYTES = 512, 1024
+"""One warp loads a unit of a slot's state with one instruction. Most decoders need only one."""
 
 _C_TYPES = {
     "P": "void*",
@@ -22,9 +23,17 @@ _C_TYPES = {
     "B": "unsigned char",
     "f": "float",
     "d": "double",
-    "s": "alignas(8) char",  # an array of bytes, which must follow a field of 8
 }
-_CODES = {
+_CTYPES: dict[str, Any] = {
+    "P": ctypes.c_void_p,
+    "q": ctypes.c_int64,
+    "Q": ctypes.c_uint64,
+    "i": ctypes.c_int32,
+    "I": ctypes.c_uint32,
+    "B": ctypes.c_uint8,
+    "f": ctypes.c_float,
+}
+CODES = {
     torch.int64: "q",
     torch.int32: "i",
     torch.int16: "H",
@@ -40,31 +49,55 @@ def _round_up(size: int, unit: int) -> int:
 
 
 def _code(dtype: torch.dtype, owner: str) -> str:
-    if dtype not in _CODES:
-        raise TypeError(f"{owner} has the dtype {dtype}; use one of {list(_CODES)}")
-    return _CODES[dtype]
+    if dtype not in CODES:
+        raise TypeError(f"{owner} has the dtype {dtype}; use one of {list(CODES)}")
+    return CODES[dtype]
 
 
 class Struct:
-    """A struct that the host packs for a kernel. Fields have the codes of the `struct` module."""
+    """A struct that the host fills in for a kernel, or that kernels send each other.
 
-    def __init__(self, name: str, base: "Struct | None" = None, **fields: str) -> None:
-        self.format: str = (base.format if base else "@") + "".join(fields.values())
-        self.fields: list[str] = [*(base.fields if base else ()), *fields]
-        members = [
-            f"{_C_TYPES[code[-1]]} {field}{f'[{code[:-1]}]' if code[:-1] else ''};"
-            for field, code in fields.items()
-        ]
-        if padding := -struct.calcsize(self.format) % 8:
-            self.format += f"{padding}x"
-            members.append(f"char {name}_padding[{padding}];")
-        packer = struct.Struct(self.format)
-        self.name, self.size = name, packer.size
-        self.pack, self.pack_into = packer.pack, packer.pack_into
+    A field is another `Struct`, or has a code of the `struct` module, such as "i" or "8q".
+    """
+
+    def __init__(
+        self, name: str, base: "Struct | None" = None, /, **fields: "str | Struct"
+    ) -> None:
+        self.name = name
+        inner = [kind for kind in (base, *fields.values()) if isinstance(kind, Struct)]
+        self.needs: list[Struct] = [*(each for kind in inner for each in kind.needs), self]
+        """The structs that a program must define for this one, in order."""
+        self.bind = self._type(base, fields)
+        """Returns an instance with these fields by name, and 0 in the others. They can be set."""
+        last = getattr(self.bind, list(fields)[-1])
+        # C++ would put a derived struct's first fields into padding that is not spelt out.
+        if padding := -(last.offset + last.size) % 8:
+            fields[f"{name}_padding"] = f"{padding}B"
+            self.bind = self._type(base, fields)
+        self.size = ctypes.sizeof(self.bind)
+        members = " ".join(_declaration(field, kind) for field, kind in fields.items())
         self.source = (
-            f"struct {name}{f' : {base.name}' if base else ''} {{ {' '.join(members)} }};\n"
+            f"struct {name}{f' : {base.name}' if base else ''} {{ {members} }};\n"
             f"static_assert(sizeof({name}) == {self.size});\n"
         )
+
+    def _type(self, base: "Struct | None", fields: Mapping[str, "str | Struct"]) -> Any:
+        members = [(field, _ctype(kind)) for field, kind in fields.items()]
+        # With no instance dictionary, a misspelt field is an error.
+        attributes = {"_fields_": members, "__slots__": ()}
+        return type(self.name, (base.bind if base else ctypes.Structure,), attributes)
+
+
+def _ctype(kind: str | Struct) -> Any:
+    if isinstance(kind, Struct):
+        return kind.bind
+    return _CTYPES[kind[-1]] * int(kind[:-1]) if kind[:-1] else _CTYPES[kind]
+
+
+def _declaration(field: str, kind: str | Struct) -> str:
+    if isinstance(kind, Struct):
+        return f"{kind.name} {field};"
+    return f"{_C_TYPES[kind[-1]]} {field}{f'[{kind[:-1]}]' if kind[:-1] else ''};"
 
 
 class Section:
@@ -107,7 +140,7 @@ class Section:
                 raise ValueError(f"{self.name} has no field or table {name!r}")
             dtype, offset, length = self.tables[name]
             try:
-                items = array(_CODES[dtype], values[name])
+                items = array(CODES[dtype], values[name])
             except (OverflowError, TypeError) as error:
                 raise ValueError(f"{self.name}.{name} must hold {dtype} values: {error}") from None
             if len(items) > length:
@@ -128,6 +161,11 @@ class Layout:
     def state_bytes(self) -> int:
         return _round_up(self._state_end, 16)
 
+    @property
+    def state_stride(self) -> int:
+        """The distance between the states of two slots."""
+        return _round_up(self._state_end, STATE_UNIT)
+
     def add(
         self,
         name: str,
@@ -137,10 +175,10 @@ class Layout:
         if name in self.sections:
             raise ValueError(f"two layers are named {name!r}; give their classes different names")
         section = Section(name, fields, tables, self._state_end, self.table_bytes)
-        if section.state_end > STATE_BYTES:
+        if section.state_end > MAX_STATE_BYTES:
             raise ValueError(
                 f"the fields of {name!r} bring a slot's state to {section.state_end} bytes, and "
-                f"{STATE_BYTES} fit; declare some of them as tables"
+                f"{MAX_STATE_BYTES} fit; declare some of them as tables"
             )
         self.sections[name] = section
         self._state_end, self.table_bytes = section.state_end, section.table_end
@@ -150,13 +188,15 @@ class Layout:
         """The structs `State` and `Tables`, with a member for each section that has any."""
         state, tables = [], []
         for name, section in self.sections.items():
-            fields = [f"{_C_TYPES[_CODES[t]]} {f};" for f, (t, _) in section.fields.items()]
+            fields = [f"{_C_TYPES[CODES[t]]} {f};" for f, (t, _) in section.fields.items()]
             arrays = [
-                f"alignas(16) {_C_TYPES[_CODES[t]]} {table}[{length}];"
+                f"alignas(16) {_C_TYPES[CODES[t]]} {table}[{length}];"
                 for table, (t, _, length) in section.tables.items()
             ]
-            state += [f"  struct {{ {' '.join(fields)} }} {name};\n"] * bool(fields)
-            tables += [f"  struct {{ {' '.join(arrays)} }} {name};\n"] * bool(arrays)
+            if fields:
+                state.append(f"  struct {{ {' '.join(fields)} }} {name};\n")
+            if arrays:
+                tables.append(f"  struct {{ {' '.join(arrays)} }} {name};\n")
         return (
             f"struct alignas(16) State {{\n{''.join(state)}}};\n"
             f"struct Tables {{\n{''.join(tables)}}};\n"

@@ -1,20 +1,31 @@
 """What the layers and the two back ends say to each other."""
 
 from array import array
-from dataclasses import dataclass, field
-from enum import IntEnum
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from enum import Enum, IntEnum, auto
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from decoding.result import DecodeResult
 
+TILE = 256
+"""How many consecutive tokens share a summary in the kernels."""
+
+MAX_CANDIDATES = 512
+"""The most tokens that the kernels can sort."""
+
 REWIND_WINDOW = 1024
 """How many earlier values of `cum_log_probs` a slot remembers."""
 
 ATTEMPTS, REJECT_FROM = 8, 0.5
 """Top-p by itself first tries this many draws by rejection, if p is at least this."""
+
+RESIDUAL_ATTEMPTS = 128
+"""How many tokens a verification tries, the draft included, before it sums the residual."""
 
 SHIFT_FROM = 1024.0
 """A temperature applied in place first subtracts the row's maximum if |max / T| is above this."""
@@ -37,6 +48,10 @@ class Stage(IntEnum):
     DRAW = 5
     LATE_FILTER = 6
     FINISH = 7
+
+
+EDITING = Stage.PENALTY, Stage.EDIT, Stage.MASK
+DRAWING = Stage.DRAW, Stage.LATE_FILTER
 
 
 class LogprobsMode(IntEnum):
@@ -94,13 +109,95 @@ class PackedRequest(NamedTuple):
     tables: "list[tuple[int, array[int] | array[float]]]"
 
 
-class DrawOptions(NamedTuple):
-    """What a draw does, apart from its batch."""
+@dataclass(frozen=True)
+class LayerSpec:
+    """What a layer says about itself. The core and the back ends know a layer by this alone."""
 
-    layers: int  # a bit for each layer that takes part
+    name: str
+    """Its section of a slot, and its member of the kernels' `State` and `Tables`."""
+    bit: int
+    """A power of two. A set of layers is the sum of their bits."""
+    stage: Stage
+    struct: str | None = None
+    """The CUDA struct with its hooks, or None if it acts in torch alone."""
+    header: str = ""
+    """The CUDA source that defines that struct."""
+    built_in: bool = False
+    """Whether that struct also keeps the layer's state. A user's layer does that in torch."""
+    needs_history: bool = True
+    """Whether it may need more of a sequence than its length to decide the next token."""
+    shardable: bool = False
+    """Whether it is right on a part of the vocabulary."""
+    step_input: str | None = None
+    """The attribute of `Step` that it reads. A step without that leaves the layer out."""
+    route: Route | None = None
+    """The rows that it draws for, if it draws."""
+    steps_apart: bool = False
+    """Whether its requests take a step of their own, and so can have no drafts verified."""
+
+
+Result = TypeVar("Result")
+
+
+@dataclass(slots=True)
+class Step(Generic[Result]):
+    """A checked batch on its way from logits to a result. Each tensor's last stride is 1."""
+
+    layers: int
+    """The bits of the layers that take part."""
+    logits: Tensor
+    slots: Tensor
+    """int32 or int64, on the device. It may hold -1 and invalid slots."""
+    token_bitmask: Tensor | None
+    result: Result
+    layout: object = None
+    """If set, steps with the same one differ only in their tensors' addresses and contents."""
+    reference: Tensor | None = None
+    """The rows behind raw and processed log-probs, if `logits` are an edited copy of the model's.
+
+    A draw may then overwrite its own rows of `logits`.
+    """
+
+    def but(self, **changes: Any) -> "Step[Any]":
+        """A copy with other values of some fields."""
+        return replace(self, layout=None, **changes)
+
+    def on_a_copy(self, vocab_size: int) -> "Step[Result]":
+        """The same step on float32 logits that it may edit."""
+        logits = self.logits[:, :vocab_size]
+        copy = torch.empty(logits.shape, dtype=torch.float32, device=logits.device)
+        return self.but(logits=copy.copy_(logits))
+
+    def split(self: "Step[DecodeResult]", size: int) -> "Iterator[Step[DecodeResult]]":
+        """Steps of at most `size` rows, which fill this one's result between them."""
+        if self.slots.shape[0] <= size:
+            yield self
+            return
+        for start in range(0, self.slots.shape[0], size):
+            rows = slice(start, start + size)
+            yield self.but(
+                logits=self.logits[rows],
+                slots=self.slots[rows],
+                token_bitmask=None if self.token_bitmask is None else self.token_bitmask[rows],
+                result=self.result._rows(rows),
+            )
+
+
+class DrawOptions(NamedTuple):
+    """How a draw treats its step."""
+
     route: Route = Route.EVERY_ROW
     keep_foreign: bool = False  # leave the result of other routes' rows as it is
     from_probs: bool = False
+
+
+class Drafts(NamedTuple):
+    """Checked drafts, on the device."""
+
+    ids: Tensor  # int32 or int64 [B, K], contiguous
+    probs: Tensor | None  # float32 [B, K, >= V]
+    parents: Tensor | None  # int32 or int64 [B, K]; None for a chain
+    max_depth: int
 
 
 @dataclass
@@ -124,66 +221,25 @@ class Plan:
         return self
 
 
-class Part(Protocol):
-    """A layer, as a back end sees it. `BaseSamplingLayer` documents these."""
+class Driver(Enum):
+    """The kinds of work that a back end compiles apart."""
 
-    _name: str
-    _bit: int
-
-    @property
-    def stage(self) -> Stage: ...
-    def edit(self, logits: Tensor, slots: Tensor) -> None: ...
-    def _configure(self, plan: Plan, slots: Tensor) -> None: ...
-    def _finish(self, slots: Tensor, lengths: Tensor) -> Tensor | None: ...
-    def _device_code(self) -> str | None: ...
+    DRAW = auto()
+    EDIT = auto()
+    VERIFY = auto()
+    BEAMS = auto()
 
 
-class Backend(Protocol):
-    """Runs layers on slots. Its inputs have been checked as far as the host can see them.
+class Changing(Protocol):
+    """The context in which a back end adds or takes back tokens: see `Slots.changing`."""
 
-    `slots` is an int32 or int64 tensor on the device, and may hold -1 or invalid slots.
-    """
+    def __call__(
+        self, slots: Tensor, most: int, taken_back: bool = False
+    ) -> AbstractContextManager[object]: ...
 
-    name: str
-    workspace_size: int
 
-    def capturing(self) -> bool:
-        """Whether calls are being recorded in a graph."""
+EditInPlace = Callable[[Step[Any]], None]
+"""Runs the layers of the `EDITING` stages on a step's logits, one at a time."""
 
-    def warmup(self, dtype: torch.dtype, draws: bool, edits: bool) -> None:
-        """Load all that is needed for logits of this dtype."""
-
-    def slot_tensor(self, slots: list[int]) -> Tensor:
-        """The slots on the device. The next call may overwrite them."""
-
-    def upload(self, tensor: Tensor) -> Tensor:
-        """The tensor on the device, without synchronising."""
-
-    def admit(
-        self, slots: list[int], requests: list[PackedRequest], prompts: TokenRows
-    ) -> None: ...
-
-    def append(self, slots: Tensor, tokens: TokenRows | Tensor, resumes: bool = False) -> None:
-        """Add tokens; a tensor is int64 `[n, m]`, and a negative id ends its row."""
-
-    def rewind(self, slots: Tensor, counts: Tensor) -> None: ...
-
-    def release(self, slots: Tensor) -> None: ...
-
-    def edit(self, layers: int, logits: Tensor, slots: Tensor, bitmask: Tensor | None) -> None:
-        """Apply the editing and filtering layers with these bits, in place."""
-
-    def draw(
-        self,
-        draw: DrawOptions,
-        logits: Tensor,
-        slots: Tensor,
-        result: DecodeResult,
-        bitmask: Tensor | None = None,
-        reference: Tensor | None = None,
-    ) -> None:
-        """Draw, fill `result` and advance the slots.
-
-        `reference`, laid out like `logits`, holds the rows behind raw and processed log-probs when
-        earlier layers have edited `logits`; those are then scratch, and may be overwritten.
-        """
+PrepareDraw = Callable[[Step[Any]], Step[Any]]
+"""Runs the layers before the draw on a copy, one at a time. Returns the step that is left."""

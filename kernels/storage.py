@@ -2,18 +2,19 @@
 
 import struct
 from collections import namedtuple
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from decoding.capacity import Capacity
-from decoding.kernels.layout import _CODES, STATE_BYTES, Layout, Section
+from decoding.kernels.layout import CODES, Layout, Section
 from decoding.kernels.protocol import REWIND_WINDOW
+from decoding.result import FinishReason
 
 # `finish` and `length` must share 16 bytes, which are loaded and stored as one: a block that races
 # on a repeated slot then never sees a full sequence as running.
-CORE_FIELDS = {
+_CORE_FIELDS = {
     "seed": torch.int64,
     "live": torch.int32,  # 0 in a free slot
     "uses": torch.int32,  # a bit for each layer that the request uses
@@ -26,14 +27,32 @@ CORE_FIELDS = {
     "cum_log_prob": torch.float32,
     "sums_from": torch.int32,  # the first output position whose entry in `sums` is valid
 }
-CORE_TABLES = {"sums": (torch.float32, REWIND_WINDOW)}  # a ring: the sum before each token
+_CORE_TABLES = {"sums": (torch.float32, REWIND_WINDOW)}  # a ring: the sum before each token
+
+
+def core_layout(layers: int) -> Layout:
+    """A layout with what every slot has, to which this many layers will add their sections."""
+    layout, fields = Layout(), _CORE_FIELDS
+    if layers > 31:  # wider sets of layers cost the kernels registers, so only these pay for them
+        fields = {"seed": torch.int64, "uses": torch.int64} | fields | {"uses": torch.int64}
+    layout.add("core", fields, _CORE_TABLES)
+    return layout
+
+
+class Outcome(NamedTuple):
+    """What some rows report of their requests: the counterpart of `row_outcome` in result.cuh."""
+
+    token_ids: Tensor
+    finish_reasons: Tensor
+    cum_log_probs: Tensor
 
 
 class Views:
     """One layer's fields `[slots]` and tables `[slots, length]`, as attributes."""
 
     def __init__(self, storage: "Storage", section: Section) -> None:
-        self._storage, self._section = storage, section
+        # Not the storage itself, which has views of its own, and must not be part of a cycle.
+        self._states, self._tables, self._section = storage.states, storage.tables, section
 
     def __getattr__(self, name: str) -> Tensor:
         if name.startswith("_"):
@@ -41,10 +60,10 @@ class Views:
         with torch.inference_mode(False):
             if name in self._section.fields:
                 dtype, offset = self._section.fields[name]
-                view = self._storage.states.view(dtype)[:, offset // dtype.itemsize]
+                view = self._states.view(dtype)[:, offset // dtype.itemsize]
             elif name in self._section.tables:
                 dtype, offset, length = self._section.tables[name]
-                view = self._storage.tables.view(dtype).narrow(1, offset // dtype.itemsize, length)
+                view = self._tables.view(dtype).narrow(1, offset // dtype.itemsize, length)
             else:
                 raise AttributeError(f"{self._section.name} has no field or table {name!r}")
         self.__dict__[name] = view
@@ -56,7 +75,7 @@ class Reader:
 
     def __init__(self, storage: "Storage", section: Section) -> None:
         dtypes, offsets = zip(*section.fields.values(), strict=True)
-        self._unpack = struct.Struct("".join(_CODES[dtype] for dtype in dtypes)).unpack_from
+        self._unpack = struct.Struct("".join(CODES[dtype] for dtype in dtypes)).unpack_from
         self._record: Any = namedtuple("Fields", section.fields)  # type: ignore[misc]
         self._bytes = storage.states[:, offsets[0] : section.state_end]
 
@@ -80,7 +99,9 @@ class Storage:
         self.spare = capacity.max_batch_size
         slots = self.spare + spare_tables
         with torch.inference_mode(False):
-            self.states = torch.zeros(self.spare + 1, STATE_BYTES, dtype=torch.uint8, device=device)
+            self.states = torch.zeros(
+                self.spare + 1, layout.state_stride, dtype=torch.uint8, device=device
+            )
             self.tables = torch.zeros(slots, layout.table_bytes, dtype=torch.uint8, device=device)
             self.tokens = torch.zeros(slots, capacity.max_seq_len, dtype=torch.int32, device=device)
         self.core = Views(self, layout.sections["core"])
@@ -102,9 +123,25 @@ class Storage:
         """Which of these slots hold a request that uses one of the layers with these bits."""
         return self.core.uses[slots] & layers != 0
 
+    def only(self, slots: Tensor, layers: int, users: bool = True) -> Tensor:
+        """The users of these layers among any slots, or else the others, and -1 for the rest."""
+        return slots.masked_fill(self.using(self.index(slots), layers) != users, -1)
+
     def generated(self, slots: Tensor) -> Tensor:
         """The lengths of these slots' outputs."""
         return self.core.length[slots] - self.core.prompt_length[slots]
+
+    def outcome(self, slots: Tensor) -> Outcome:
+        """For any slots as callers give them. A free or invalid one is an error, and -1 is none."""
+        core, index = self.core, self.index(slots)
+        live = core.live.index_select(0, index) > 0
+        has_output = live & (self.generated(index) > 0)
+        absent = (slots != -1).int() * int(FinishReason.ERROR)
+        return Outcome(
+            core.last_token.index_select(0, index) * has_output,
+            torch.where(live, core.finish.index_select(0, index), absent),
+            torch.where(live, core.cum_log_prob.index_select(0, index), 0),
+        )
 
     def tokens_at(self, slots: Tensor, positions: Tensor) -> Tensor:
         """int64 `[n, m]`: the tokens at `positions` `[n, m]`, and -1 where those are negative."""

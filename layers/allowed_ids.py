@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.backend import apply_bitmask
+from decoding.kernels.portable.rules import apply_bitmask
 from decoding.kernels.protocol import Stage
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
 from decoding.params import SamplingParams
@@ -14,7 +14,9 @@ class AllowedIdsLayer(BaseSamplingLayer):
 
     stage = Stage.MASK
     fields = {"count": torch.int32}  # of words in `bits`
-    _source = "allowed_ids.cuh"
+    _device_header = "allowed_ids.cuh"
+    _needs_history = False
+    _shardable = True
 
     def tables(self) -> Tables:
         return {"bits": (torch.int32, self.capacity.table_width // 32)}

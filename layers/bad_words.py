@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.backend import ban_
+from decoding.kernels.portable.rules import ban_
 from decoding.kernels.protocol import Stage
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
 from decoding.layers.core.words import WordTables, pack_words
@@ -15,7 +15,8 @@ class BadWordsLayer(BaseSamplingLayer):
 
     stage = Stage.MASK
     fields = {"count": torch.int32, "has_phrases": torch.int32, "marks": torch.int32}
-    _source = "bad_words.cuh"
+    _device_header = "bad_words.cuh"
+    _shardable = True
 
     def tables(self) -> Tables:
         return {

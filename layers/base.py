@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -10,12 +9,15 @@ import torch
 from torch import Tensor
 
 from decoding.capacity import Capacity
-from decoding.kernels.jit import program
-from decoding.kernels.protocol import Plan, Stage, TokenChange
+from decoding.kernels.checks import check_dtype
+from decoding.kernels.protocol import Driver, Plan, Route, Stage, Step, TokenChange
 from decoding.kernels.storage import Views
-from decoding.layers.core import inputs, user_checks, user_cuda
+from decoding.layers.core import inputs, user_checks
+from decoding.layers.core.by_layer import edit_own_rows
 from decoding.layers.core.inputs import BatchSlots, TokenLists
+from decoding.layers.core.members import Member
 from decoding.layers.core.slots import Slots
+from decoding.layers.core.steps import StepChecks
 from decoding.params import SamplingParams
 
 Values = Mapping[str, Any] | None
@@ -48,18 +50,15 @@ class BaseSamplingLayer:
     cuda_file: ClassVar[str | os.PathLike[str] | None] = None
     """A CUDA file that does what `edit` does for one logit, relative to the class's module."""
 
-    _source: ClassVar[str | None] = None  # the CUDA file with a struct named like this class
-    _name: str
-    _built_in: ClassVar[bool] = True
-    _user_code: str | None = None
+    # What a built-in layer says about itself. `LayerSpec` explains each.
+    _device_header: ClassVar[str | None] = None  # in kernels/device/layers
+    _needs_history: ClassVar[bool] = True
+    _shardable: ClassVar[bool] = False
+    _step_input: ClassVar[str | None] = None
+    _route: ClassVar[Route | None] = None
+    _steps_apart: ClassVar[bool] = False
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        cls._built_in = cls.__module__.startswith("decoding.") and not cls.cuda_file
-        if "_name" not in vars(cls):
-            words = re.sub("(?<=.)(Sampling)?Layer$", "", cls.__name__)
-            name = re.sub("(?<=.)(?=[A-Z])", "_", words).lower()
-            cls._name = name if cls._built_in else f"user_{name}"  # never a keyword of C++
+    _member: Member  # given by the slots that the layer joins
 
     def __init__(
         self,
@@ -72,6 +71,7 @@ class BaseSamplingLayer:
         _slots: Slots | None = None,
         **capacity: Any,
     ) -> None:
+        user_checks.refuse_derived(type(self))
         self._alone = _slots is None
         if _slots is None:
             if capacity.get("max_rows") is None:
@@ -85,31 +85,10 @@ class BaseSamplingLayer:
             )
             _slots = Slots(sizes, inputs.resolve_device(device))
         self._slots, self.capacity, self.device = _slots, _slots.capacity, _slots.device
-        if not self._built_in and (self._source or not self._defines("_lineup")):
-            self._adopt()
-        if not self._alone:
-            self._bit = self._bits = _slots.join(self)
-            return
-        arguments = max_batch_size, vocab_size, vocab_size_padded, max_seq_len, self.device
-        for factory in self._lineup():
-            if factory is type(self):
-                self._bit = _slots.join(self)
-            else:
-                user_checks.join(factory, arguments, _slots)
-        self._bits = _slots.bits(*Stage)  # the layers that this one's `forward` applies
-        _slots.allocate()
-
-    def _adopt(self) -> None:
-        """Check a user's layer, and put guards in front of the methods that the library calls."""
-        user_checks.check_class(self)
-        own = vars(self)
-        own.update(pack=user_checks.checked_pack(self), edit=user_checks.in_place(self.edit))
-        if self.cuda_file:
-            self._user_code = user_cuda.device_code(self)
-            own["fields"] = {**user_cuda.HIDDEN_FIELDS, **self.fields}
-        if self._defines("forward") and not self._alone:
-            forward = user_checks.in_place(self.forward)
-            own["forward"] = functools.partial(self._edit_own_rows, forward)
+        if self._alone:
+            self._companions = _slots.build(self, self._lineup())
+        else:
+            _slots.join(self)
 
     def _lineup(self) -> Sequence[LayerFactory]:
         """The layers that do this one's work when it stands alone, itself included."""
@@ -130,7 +109,7 @@ class BaseSamplingLayer:
         """The bytes of the slots' state. A layer inside a decoder counts only its own."""
         if self._alone:
             return self._slots.storage.nbytes
-        return self._slots.layout.sections[self._name].size * self.capacity.max_batch_size
+        return self.state._section.size * self.capacity.max_batch_size
 
     @property
     def workspace_size(self) -> int:
@@ -179,14 +158,13 @@ class BaseSamplingLayer:
 
     def seed(self, slot: int) -> int:
         """The seed of the slot's request, whether it was given or chosen at `setup`."""
-        return self._slots.seed(slot)
+        return self._slots.requests[self._slots.live_slot(slot)].seed
 
     def warmup(self, dtype: torch.dtype) -> None:
         """Compile and load all that `forward` needs for logits of this dtype."""
-        inputs.check_dtype(dtype)
-        draws = self.stage == Stage.DRAW
-        if self._built_in or self._user_code:
-            self._slots.backend.warmup(dtype, draws, not draws and self.stage != Stage.FINISH)
+        check_dtype(dtype)
+        if self._member.spec.struct and self.stage != Stage.FINISH:
+            self._slots.backend.warmup(Driver.EDIT, dtype)
 
     # What subclasses define and use.
 
@@ -219,7 +197,9 @@ class BaseSamplingLayer:
         """The layer's fields and tables as tensors, indexed by slot."""
         if not hasattr(self._slots, "storage"):
             raise RuntimeError("a layer's state does not exist yet in __init__; fill it in `reset`")
-        return Views(self._slots.storage, self._slots.layout.sections[self._name])
+        return Views(
+            self._slots.storage, self._slots.storage.layout.sections[self._member.spec.name]
+        )
 
     def position(self, slots: Tensor) -> Tensor:
         """int64 `[len(slots)]`: how many tokens each request has generated."""
@@ -231,7 +211,7 @@ class BaseSamplingLayer:
         steps = torch.arange(-n, 0, device=self.device)
         return storage.tokens_at(slots, storage.core.length[slots, None] + steps)
 
-    # What the back ends call on the built-in layers.
+    # What the torch back end calls on the built-in layers.
 
     def _configure(self, plan: Plan, slots: Tensor) -> None:
         """Write the layer's part of the plan. In slots that do not use it, its fields are 0."""
@@ -240,45 +220,52 @@ class BaseSamplingLayer:
         """`[n, m]`: why each sequence, cut to `lengths` `[n, m]`, is finished; 0 if it is not."""
         return None
 
-    def _device_code(self) -> str | None:
-        """The CUDA source of a struct that is named like this class and derives from `Layer`."""
-        return program.include(f"layers/{self._source}") if self._source else self._user_code
+    # How a step reaches `forward`.
+
+    def _applied_layers(self) -> int:
+        """The bits of the layers whose rules this one's `forward` applies."""
+        return self._slots.bits(*Stage) if self._alone else self._member.spec.bit
+
+    @functools.cached_property
+    def _step_checks(self) -> StepChecks:
+        return StepChecks(self._slots, self._applied_layers())
+
+    def _has_work(self, wanted: int) -> bool:
+        """Whether a step that needs the layers with these bits has to call `forward`.
+
+        Late filters and stop criteria act within a draw, so a drawing layer's does their work.
+        """
+        return self.stage < Stage.DRAW and bool(self._member.spec.bit & wanted)
+
+    def _forward_in_step(self, step: Step[Any]) -> None:
+        """Call `forward` with what it takes of a step."""
+        spec = self._member.spec
+        if spec.step_input:
+            self.forward(
+                step.logits, step.slots, **{spec.step_input: getattr(step, spec.step_input)}
+            )
+        elif spec.built_in or not self._defines("forward"):
+            self.forward(step.logits, step.slots)
+        else:  # a user's `forward` stands for `edit`, and gets the same rows
+            edit = functools.partial(user_checks.edit_in_place, self.forward)
+            edit_own_rows(self._slots, spec.bit, edit, step)
 
     def _edit_in_place(
         self, logits: Tensor, batch_slots: BatchSlots, bitmask: Tensor | None = None
     ) -> Tensor:
-        slots = self._slots.batch(logits, batch_slots)
-        layers = self._bits & self._slots.wanted()
-        if not (layers and len(slots)):
+        step, backend = self._step_checks.check(logits, batch_slots, bitmask), self._slots.backend
+        step.layers &= self._slots.wanted()
+        if not (step.layers and len(logits)):
             return logits
-        if len(slots) > 1 and logits.stride(0) == 0:
+        if len(logits) > 1 and logits.stride(0) == 0:
             raise ValueError(
                 "the rows of logits share their memory, so none can be edited in place"
             )
         with torch.inference_mode():
-            if self.backend == "cuda" and self._device_code() is None:
-                self._edit_own_rows(self.edit, logits[:, : self.capacity.vocab_size], slots)
-            elif logits.stride(1) == 1:
-                self._slots.backend.edit(layers, logits, slots, bitmask)
+            if backend.fuses and not self._member.spec.struct:
+                edit_own_rows(self._slots, self._member.spec.bit, self._member.edit, step)
             else:
-                adjacent = logits.contiguous()
-                self._slots.backend.edit(layers, adjacent, slots, bitmask)
-                logits.copy_(adjacent)
-        return logits
-
-    def _edit_own_rows(
-        self, edit: Callable[[Tensor, Tensor], None], logits: Tensor, slots: Tensor
-    ) -> Tensor:
-        """Apply `edit` to the running requests that use this layer. A GPU does not synchronise."""
-        storage = self._slots.storage
-        slots = storage.index(slots)
-        mine = storage.running(slots) & storage.using(slots, self._bit)
-        if self.backend == "cuda":
-            edited = logits.to(torch.float32, copy=True)
-            edit(edited, torch.where(mine, slots, storage.spare))
-            logits.copy_(torch.where(mine[:, None], edited, logits))
-        elif mine.any():
-            edited = logits[mine].float()
-            edit(edited, slots[mine])
-            logits[mine] = edited.to(logits.dtype)
+                backend.edit(step)
+            if step.logits is not logits:
+                logits.copy_(step.logits)
         return logits

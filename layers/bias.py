@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from decoding.kernels.jit.program import TILE
-from decoding.kernels.protocol import Stage
-from decoding.layers.base import BaseSamplingLayer, Tables, Values
+from decoding.capacity import Capacity
+from decoding.kernels.protocol import TILE, Stage
+from decoding.layers.base import BaseSamplingLayer, LayerFactory, Tables, Values
 from decoding.params import SamplingParams
 
 
@@ -21,7 +21,9 @@ class LogitBiasLayer(BaseSamplingLayer):
 
     stage = Stage.PENALTY
     fields = {"count": torch.int32}
-    _source = "bias.cuh"
+    _device_header = "bias.cuh"
+    _needs_history = False
+    _shardable = True
 
     def tables(self) -> Tables:
         entries = self.capacity.max_bias_entries
@@ -53,7 +55,9 @@ class DenseBiasLayer(BaseSamplingLayer):
     """Adds `embedding_bias`. It is present only with `dense_bias=True`."""
 
     stage = Stage.PENALTY
-    _source = "dense_bias.cuh"
+    _device_header = "dense_bias.cuh"
+    _needs_history = False
+    _shardable = True
 
     def tables(self) -> Tables:
         return {"values": (torch.float32, self.capacity.table_width)}
@@ -71,3 +75,7 @@ class DenseBiasLayer(BaseSamplingLayer):
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
         logits.copy_(_add_bias(logits, self.state.values[slots, : logits.shape[1]]))
+
+
+def bias_layers(capacity: Capacity) -> list[LayerFactory]:
+    return [LogitBiasLayer, DenseBiasLayer] if capacity.dense_bias else [LogitBiasLayer]

@@ -1,28 +1,41 @@
 """What the two layers that draw have in common."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from decoding.kernels.protocol import DrawOptions, Route, Stage
+from decoding.kernels.checks import check_dtype
+from decoding.kernels.protocol import DRAWING, DrawOptions, Driver, Route, Stage, Step
 from decoding.layers.base import BaseSamplingLayer, LayerFactory
 from decoding.layers.core.inputs import BatchSlots
 from decoding.layers.stop_criteria import StopCriteriaLayer
 from decoding.result import DecodeResult
 
+_BY_ROUTE: dict[Route, LayerFactory] = {}  # each layer needs the other, so neither imports it
+
 
 class DrawingLayer(BaseSamplingLayer):
-    """Draws for its own rows, with both k and p, and advances their slots."""
+    """Draws for its own rows, with both k and p, and advances their slots.
+
+    In a decoder, its `forward` also does the work of the late filters, which come between the cut
+    and the draw, and of the stop criteria, which judge the token.
+    """
 
     stage = Stage.DRAW
     _route: ClassVar[Route]
 
-    def _lineup(self) -> Sequence[LayerFactory]:
-        from decoding.layers import TopKSamplingLayer, TopPSamplingLayer
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _BY_ROUTE.setdefault(cls._route, cls)
 
-        return TopKSamplingLayer, TopPSamplingLayer, StopCriteriaLayer
+    def _lineup(self) -> Sequence[LayerFactory]:
+        return _BY_ROUTE[Route.TOP_K_ROWS], _BY_ROUTE[Route.OTHER_ROWS], StopCriteriaLayer
+
+    def warmup(self, dtype: torch.dtype) -> None:
+        check_dtype(dtype)
+        self._slots.backend.warmup(Driver.DRAW, dtype)
 
     def forward(
         self,
@@ -31,31 +44,34 @@ class DrawingLayer(BaseSamplingLayer):
         return_probs: bool = False,
         out: DecodeResult | None = None,
         from_probs: bool = False,
+        *,
+        _reference: Tensor | None = None,
     ) -> DecodeResult:
         """Draw from `logits`, or with `from_probs` from probabilities, which are not changed.
 
         Rows of the other drawing layer count as skipped, or stay as they are in `out`.
         """
-        slots = self._slots.batch(logits, batch_slots)
         had_probs = getattr(out, "probs", None) is not None
-        result = self._slots.result(len(slots), return_probs, out)
+        step = self._step_checks.check_draw(logits, batch_slots, None, return_probs, out)
+        step.reference = _reference
         with torch.inference_mode():
-            if out is not None and result.probs is not None and not had_probs:
-                result.probs.zero_()
-            if len(slots):
-                adjacent = logits if logits.stride(1) == 1 else logits.contiguous()
-                self._draw(adjacent, slots, result, out is not None, from_probs)
-        return result
+            if out is not None and out.probs is not None and not had_probs:
+                out.probs.zero_()
+            if len(logits):
+                self._slots.draw(step, DrawOptions(self._route, out is not None, from_probs))
+        return step.result
 
-    def _draw(
-        self,
-        logits: Tensor,
-        slots: Tensor,
-        result: DecodeResult,
-        keep_foreign: bool,
-        from_probs: bool = False,
-        reference: Tensor | None = None,
-    ) -> None:
-        layers = self._slots.bits(Stage.DRAW, Stage.LATE_FILTER)
-        draw = DrawOptions(layers, self._route, keep_foreign, from_probs)
-        self._slots.draw(draw, logits, slots, result, reference=reference)
+    def _applied_layers(self) -> int:
+        return self._slots.bits(*DRAWING)
+
+    def _has_work(self, wanted: int) -> bool:
+        specs = (member.spec for member in self._slots.members)
+        top_k = sum(spec.bit for spec in specs if spec.route is Route.TOP_K_ROWS)
+        routes = {
+            Route.TOP_K_ROWS if uses & top_k else Route.OTHER_ROWS for uses in self._slots.uses()
+        }
+        return self._route in routes
+
+    def _forward_in_step(self, step: Step[DecodeResult]) -> None:
+        wants_probs = step.result.probs is not None
+        self.forward(step.logits, step.slots, wants_probs, step.result, _reference=step.reference)

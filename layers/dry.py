@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from decoding.kernels.jit.program import TILE
-from decoding.kernels.protocol import Stage
+from decoding.kernels.protocol import TILE, Stage
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
 from decoding.layers.core.words import WordTables, pack_words
 from decoding.params import FLOAT32_MAX, SamplingParams
@@ -47,7 +46,8 @@ class DryLayer(BaseSamplingLayer):
         "count": torch.int32,  # of the breakers' tokens
         "filled": torch.int32,  # the hash table has entries
     }
-    _source = "dry.cuh"
+    _device_header = "dry.cuh"
+    _shardable = True
 
     def tables(self) -> Tables:
         window, width = self.capacity.max_dry_window, self.capacity.table_width

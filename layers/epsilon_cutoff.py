@@ -20,7 +20,8 @@ class EpsilonCutoffLayer(BaseSamplingLayer):
 
     stage = Stage.LATE_FILTER
     fields = {"cutoff": torch.float32}
-    _source = "epsilon_cutoff.cuh"
+    _device_header = "epsilon_cutoff.cuh"
+    _needs_history = False
 
     def pack(self, params: SamplingParams) -> Values:
         cutoff = params.epsilon_cutoff

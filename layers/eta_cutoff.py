@@ -16,7 +16,8 @@ class EtaCutoffLayer(BaseSamplingLayer):
 
     stage = Stage.LATE_FILTER
     fields = {"cutoff": torch.float32, "root": torch.float32}
-    _source = "eta_cutoff.cuh"
+    _device_header = "eta_cutoff.cuh"
+    _needs_history = False
 
     def pack(self, params: SamplingParams) -> Values:
         if not (eta := params.eta_cutoff):

@@ -1,10 +1,11 @@
 """The layers of a default decoder."""
 
 from decoding.capacity import Capacity
+from decoding.kernels.protocol import Stage
 from decoding.layers.allowed_ids import AllowedIdsLayer
 from decoding.layers.bad_words import BadWordsLayer
 from decoding.layers.base import LayerFactory
-from decoding.layers.bias import DenseBiasLayer, LogitBiasLayer
+from decoding.layers.bias import bias_layers
 from decoding.layers.dry import DryLayer
 from decoding.layers.epsilon_cutoff import EpsilonCutoffLayer
 from decoding.layers.eta_cutoff import EtaCutoffLayer
@@ -27,8 +28,7 @@ from decoding.layers.xtc import XtcLayer
 def default_layers(capacity: Capacity) -> list[LayerFactory]:
     """In the order in which they act. Users' layers come between the penalties and the masks."""
     return [
-        LogitBiasLayer,
-        *[DenseBiasLayer] * capacity.dense_bias,
+        *bias_layers(capacity),
         PenaltyLayer,
         DryLayer,
         MinTokensLayer,
@@ -50,3 +50,8 @@ def default_layers(capacity: Capacity) -> list[LayerFactory]:
         StopCriteriaLayer,
         StopWordsLayer,
     ]
+
+
+def layers_of(capacity: Capacity, *stages: Stage) -> list[LayerFactory]:
+    """The default layers of some stages."""
+    return [layer for layer in default_layers(capacity) if getattr(layer, "stage", None) in stages]

@@ -1,20 +1,14 @@
 """Min-p, before top-k or after top-p."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.rules import keep_min_p
 from decoding.kernels.protocol import TINY, Stage
 from decoding.layers.base import BaseSamplingLayer, LayerFactory, Values
 from decoding.params import SamplingParams
-
-
-def keep_min_p(logits: Tensor, min_p: Tensor) -> None:
-    """Mask the tokens whose probability is below `min_p` `[n, 1]` times the best one's."""
-    floor = logits.amax(1, keepdim=True) + min_p.to(logits.dtype).log()
-    logits.masked_fill_(logits < floor, -math.inf)
 
 
 class MinPLayer(BaseSamplingLayer):
@@ -25,7 +19,9 @@ class MinPLayer(BaseSamplingLayer):
 
     stage = Stage.EARLY_FILTER
     fields = {"min_p": torch.float32}
-    _source = "min_p.cuh"
+    _device_header = "min_p.cuh"
+    _needs_history = False
+    _shardable = True
 
     def _lineup(self) -> Sequence[LayerFactory]:
         return MinPLayer, LateMinPLayer
@@ -43,4 +39,4 @@ class LateMinPLayer(MinPLayer):
     """Min-p after top-p, as in transformers and llama.cpp."""
 
     stage = Stage.LATE_FILTER
-    _source = "late_min_p.cuh"
+    _device_header = "late_min_p.cuh"

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.backend import ban_
+from decoding.kernels.portable.rules import ban_
 from decoding.kernels.protocol import Stage
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
 from decoding.layers.stop_criteria import pack_end_ids
@@ -15,7 +15,9 @@ class MinTokensLayer(BaseSamplingLayer):
 
     stage = Stage.MASK
     fields = {"min_tokens": torch.int32, "count": torch.int32}
-    _source = "min_tokens.cuh"
+    _device_header = "min_tokens.cuh"
+    _needs_history = False
+    _shardable = True
 
     def tables(self) -> Tables:
         return {"end_ids": (torch.int32, self.capacity.max_end_ids)}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.backend import ban_
+from decoding.kernels.portable.rules import ban_
 from decoding.kernels.protocol import Stage
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
 from decoding.params import SamplingParams
@@ -14,7 +14,8 @@ class NoRepeatNgramLayer(BaseSamplingLayer):
 
     stage = Stage.MASK
     fields = {"size": torch.int32, "marks": torch.int32}
-    _source = "no_repeat_ngram.cuh"
+    _device_header = "no_repeat_ngram.cuh"
+    _shardable = True
 
     def tables(self) -> Tables:
         return {"bits": (torch.int32, self.capacity.table_width // 32)}

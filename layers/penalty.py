@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from decoding.kernels.jit.program import TILE
-from decoding.kernels.protocol import Stage, TokenChange
+from decoding.kernels.portable.rules import repeat_penalty
+from decoding.kernels.protocol import TILE, Stage, TokenChange
 from decoding.layers.base import BaseSamplingLayer, LayerFactory, Tables, Values
-from decoding.layers.bias import DenseBiasLayer, LogitBiasLayer
+from decoding.layers.bias import bias_layers
 from decoding.layers.min_tokens import MinTokensLayer
 from decoding.layers.temperature import TemperatureLayer
 from decoding.params import SamplingParams
@@ -18,10 +18,6 @@ from decoding.params import SamplingParams
 # A token's 16-bit entry: see penalty.cuh.
 _IN_PROMPT, _MAX_COUNT = -0x8000, 0x7FFF
 _LEAST_FLOAT32 = 2.0**-149
-
-
-def repeat_penalty(z: Tensor, penalty: Tensor) -> Tensor:
-    return torch.where(z < 0, z * penalty, z / penalty)
 
 
 class PenaltyLayer(BaseSamplingLayer):
@@ -40,11 +36,11 @@ class PenaltyLayer(BaseSamplingLayer):
         "raises": torch.bool,  # whether any logit may rise
         "extreme": torch.bool,  # whether the kernels' quick arithmetic could overflow
     }
-    _source = "penalty.cuh"
+    _device_header = "penalty.cuh"
+    _shardable = True
 
     def _lineup(self) -> Sequence[LayerFactory]:
-        dense = [DenseBiasLayer] * self.capacity.dense_bias
-        return LogitBiasLayer, *dense, type(self), MinTokensLayer, TemperatureLayer
+        return *bias_layers(self.capacity), type(self), MinTokensLayer, TemperatureLayer
 
     def tables(self) -> Tables:
         width, full = self.capacity.table_width, self.capacity.max_seq_len // _MAX_COUNT

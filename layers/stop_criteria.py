@@ -29,7 +29,9 @@ class StopCriteriaLayer(BaseSamplingLayer):
 
     stage = Stage.FINISH
     fields = {"count": torch.int32, "max_tokens": torch.int32}
-    _source = "stop_criteria.cuh"
+    _device_header = "stop_criteria.cuh"
+    _needs_history = False
+    _shardable = True
 
     def tables(self) -> Tables:
         return {"end_ids": (torch.int32, self.capacity.max_end_ids)}
@@ -41,10 +43,7 @@ class StopCriteriaLayer(BaseSamplingLayer):
 
     def forward(self, logits: Tensor | None, batch_slots: BatchSlots) -> Tensor:
         """Return the int32 finish reasons of these slots. `logits` is not read."""
-        slots, storage = self._slots.device_slots(batch_slots), self._slots.storage
-        index = storage.index(slots)
-        absent = (slots != -1).int() * FinishReason.ERROR
-        return torch.where(storage.core.live[index] > 0, storage.core.finish[index], absent)
+        return self._slots.storage.outcome(self._slots.device_slots(batch_slots)).finish_reasons
 
     def _finish(self, slots: Tensor, lengths: Tensor) -> Tensor:
         storage, state = self._slots.storage, self.state

@@ -19,7 +19,7 @@ class StopWordsLayer(StopCriteriaLayer):
     """
 
     fields = {"count": torch.int32, "min_tokens": torch.int32}
-    _source = "stop_words.cuh"
+    _device_header = "stop_words.cuh"
 
     def _lineup(self) -> Sequence[LayerFactory]:
         return StopCriteriaLayer, type(self)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.backend import mask_
+from decoding.kernels.portable.rules import mask_
 from decoding.kernels.protocol import Stage
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
 from decoding.layers.core.words import check_words
@@ -38,7 +38,8 @@ class ThinkingBudgetLayer(BaseSamplingLayer):
     fields = dict.fromkeys(
         ("budget", "start_length", "end_length", "inside", "since", "forced"), torch.int32
     )
-    _source = "thinking_budget.cuh"
+    _device_header = "thinking_budget.cuh"
+    _shardable = True
 
     def tables(self) -> Tables:
         return {"markers": (torch.int32, self.capacity.max_word_tokens)}

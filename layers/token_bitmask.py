@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from decoding.kernels.portable.rules import apply_bitmask
 from decoding.kernels.protocol import Stage
 from decoding.layers.base import BaseSamplingLayer
-from decoding.layers.core import inputs
 from decoding.layers.core.inputs import BatchSlots
 
 
@@ -12,7 +12,10 @@ class TokenBitmaskLayer(BaseSamplingLayer):
     """Applies the masks of xgrammar and llguidance. Its input comes with each step."""
 
     stage = Stage.MASK
-    _source = "token_bitmask.cuh"
+    _device_header = "token_bitmask.cuh"
+    _needs_history = False
+    _shardable = True
+    _step_input = "token_bitmask"
 
     def forward(
         self, logits: Tensor, batch_slots: BatchSlots, token_bitmask: Tensor | None = None
@@ -20,5 +23,8 @@ class TokenBitmaskLayer(BaseSamplingLayer):
         """Mask `logits` in place. Bit t % 32 of word t // 32 of an int32 row allows token t."""
         if token_bitmask is None:
             return logits
-        bitmask = inputs.check_bitmask(token_bitmask, len(batch_slots), self.device)
-        return self._edit_in_place(logits, batch_slots, bitmask)
+        return self._edit_in_place(logits, batch_slots, token_bitmask)
+
+    def edit(self, logits: Tensor, slots: Tensor, token_bitmask: Tensor | None = None) -> None:
+        if token_bitmask is not None:
+            apply_bitmask(logits, token_bitmask)

@@ -3,23 +3,32 @@
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.rules import has_top_k, is_greedy
 from decoding.kernels.protocol import Plan, Route
 from decoding.layers.base import Values
 from decoding.layers.drawing import DrawingLayer
 from decoding.params import SamplingParams
 
 
+def top_k_of(params: SamplingParams, vocab_size: int) -> int:
+    """The request's k: 1 if it is greedy, and 0 if it has none."""
+    if is_greedy(params.temperature, params.top_k, params.top_p):
+        return 1
+    return params.top_k if has_top_k(params.top_k, vocab_size) else 0
+
+
 class TopKSamplingLayer(DrawingLayer):
     """Draws for the rows that have a k, applying their p too. A greedy row has k = 1."""
 
     fields = {"k": torch.int32}
-    _source = "top_k.cuh"
+    _device_header = "top_k.cuh"
+    _needs_history = False
+    _shardable = True
     _route = Route.TOP_K_ROWS
 
     def pack(self, params: SamplingParams) -> Values:
-        if params.temperature == 0 or (params.top_p == 0 and params.top_k <= 0):
-            return {"k": 1}
-        return {"k": params.top_k} if 0 < params.top_k < self.capacity.vocab_size else None
+        k = top_k_of(params, self.capacity.vocab_size)
+        return {"k": k} if k else None
 
     def _configure(self, plan: Plan, slots: Tensor) -> None:
         plan.top_k = self.state.k.index_select(0, slots)

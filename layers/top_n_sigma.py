@@ -18,7 +18,8 @@ class TopNSigmaLayer(BaseSamplingLayer):
 
     stage = Stage.EARLY_FILTER
     fields = {"n": torch.float32}
-    _source = "top_n_sigma.cuh"
+    _device_header = "top_n_sigma.cuh"
+    _needs_history = False
 
     def pack(self, params: SamplingParams) -> Values:
         return {"n": params.top_n_sigma} if params.top_n_sigma else None

@@ -13,6 +13,11 @@ from decoding.layers.drawing import DrawingLayer
 from decoding.params import SamplingParams
 
 
+def has_top_p(params: SamplingParams) -> bool:
+    """Whether the request's top-p is, or will decay to, one that removes tokens."""
+    return params.top_p > 0 and (params.top_p < 1 or params.top_p_decay < 1)
+
+
 class TopPSamplingLayer(DrawingLayer):
     """Draws for the rows that have no k: from the nucleus, or from all tokens."""
 
@@ -24,14 +29,15 @@ class TopPSamplingLayer(DrawingLayer):
         "reset_id": torch.int32,
         "decays_from": torch.int32,  # kept by the kernels only: see top_p.cuh
     }
-    _source = "top_p.cuh"
+    _device_header = "top_p.cuh"
+    _shardable = True
     _route = Route.OTHER_ROWS
 
     def pack(self, params: SamplingParams) -> Values:
         reset_id, decays = params.top_p_reset_id, params.top_p_decay < 1
         if reset_id is not None:
             self.capacity.require_id(reset_id, "top_p_reset_id")
-        if params.top_p == 0 or (params.top_p == 1 and not decays):
+        if not has_top_p(params):
             return None
         return {
             "p": max(params.top_p, TINY),
@@ -43,7 +49,7 @@ class TopPSamplingLayer(DrawingLayer):
 
     @functools.cached_property
     def _read(self) -> Reader:
-        return Reader(self._slots.storage, self._slots.layout.sections[self._name])
+        return Reader(self._slots.storage, self.state._section)
 
     def _configure(self, plan: Plan, slots: Tensor) -> None:
         states, ps = self._read(slots), []

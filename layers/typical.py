@@ -18,7 +18,8 @@ class TypicalLayer(BaseSamplingLayer):
 
     stage = Stage.LATE_FILTER
     fields = {"p": torch.float32}
-    _source = "typical.cuh"
+    _device_header = "typical.cuh"
+    _needs_history = False
 
     def pack(self, params: SamplingParams) -> Values:
         return {"p": max(params.typical_p * ROUNDING, TINY)} if params.typical_p < 1 else None

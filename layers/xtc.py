@@ -19,7 +19,8 @@ class XtcLayer(BaseSamplingLayer):
 
     stage = Stage.LATE_FILTER
     fields = {"probability": torch.float32, "threshold": torch.float32}
-    _source = "xtc.cuh"
+    _device_header = "xtc.cuh"
+    _needs_history = False
 
     def pack(self, params: SamplingParams) -> Values:
         if not params.xtc_probability or params.xtc_threshold > 0.5:

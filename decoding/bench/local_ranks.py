@@ -3,19 +3,16 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
-
-from decoding.kernels.cuda.exchanges import Ranks
-from decoding.tensor_parallel.shards import ShardedDecodeLayer
 
 Result = TypeVar("Result")
 
 
 class LocalRanks:
-    """Implements `Ranks`. On a GPU, all the threads must use the same stream."""
+    """Implements `Ranks`, as a `process_group`. On a GPU, all threads must use the same stream."""
 
     def __init__(self, rank: int, board: list[Tensor], barrier: threading.Barrier) -> None:
         self.rank, self.size, self._board, self._barrier = rank, len(board), board, barrier
@@ -46,14 +43,6 @@ class LocalRanks:
     def forget(self) -> None:
         self.sent.clear()
         self.received.clear()
-
-
-class LocalShard(ShardedDecodeLayer):
-    """Takes `LocalRanks` as its `process_group`."""
-
-    def _connect(self, process_group: Any) -> Ranks:
-        ranks: LocalRanks = process_group
-        return ranks
 
 
 def run_ranks(size: int, work: Callable[[LocalRanks], Result]) -> list[Result]:

@@ -6,8 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from decoding.kernels.checks import check_dtype, check_integers, check_tensor
 from decoding.kernels.protocol import TINY
-from decoding.layers.core.inputs import check_dtype, check_integers, check_tensor
 from decoding.params import FLOAT32_MAX
 from decoding.philox import signed
 

@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decoding.kernels.cuda import operators as cuda_operators
-from decoding.kernels.cuda.operator_programs import Column
-from decoding.kernels.cuda.operators import Columns, History, Options, Outputs
-from decoding.kernels.jit import runtime
-from decoding.kernels.portable import operators as torch_operators
+from decoding.kernels.backends import operators_for
+from decoding.kernels.operators import Column, Columns, History, Options, Outputs
+from decoding.kernels.portable.operators import score_gradient
 from decoding.kernels.protocol import LogprobsMode
 from decoding.ops.inputs import Argument
 
@@ -46,13 +44,8 @@ def _columns(names: Sequence[Column], tensors: Tensors, numbers: Sequence[float]
 def _fill(
     x: Tensor, columns: Columns, options: Options, out: Outputs, history: History | None = None
 ) -> None:
-    if not x.shape[0]:
-        return
-    if kernels := runtime.runtime_for(x.device):
-        cuda_operators.sample(kernels, x, columns, options, out, history)
-    else:
-        with torch.no_grad():
-            torch_operators.sample(x, columns, options, out, history)
+    if x.shape[0]:
+        operators_for(x.device).sample(x, columns, options, out, history)
 
 
 def _outputs(x: Tensor, logprobs: int, return_probs: bool) -> Outputs:
@@ -164,13 +157,8 @@ def _token_penalty_once(
     ids: Tensor, logits: Tensor, penalties: Tensor | None, penalty: float
 ) -> Tensor:
     out, either = logits.new_empty(logits.shape), penalty if penalties is None else penalties
-    if not logits.shape[0]:
-        return out
-    if kernels := runtime.runtime_for(logits.device):
-        cuda_operators.penalize_once(kernels, ids, logits, either, out)
-    else:
-        with torch.no_grad():
-            torch_operators.penalize_once(ids, logits, either, out)
+    if logits.shape[0]:
+        operators_for(logits.device).penalize_once(ids, logits, either, out)
     return out
 
 
@@ -196,13 +184,8 @@ def _score(
 ) -> tuple[Tensor, ...]:
     out = _scores(logits, top_n)
     columns = _columns((Column.TOKEN, Column.TEMPERATURE), (tokens, temperatures), (0, temperature))
-    if not logits.shape[0]:
-        return out
-    if kernels := runtime.runtime_for(logits.device):
-        cuda_operators.score(kernels, logits, columns, out)
-    else:
-        with torch.no_grad():
-            torch_operators.score(logits, columns, out)
+    if logits.shape[0]:
+        operators_for(logits.device).score(logits, columns, out)
     return out
 
 
@@ -221,8 +204,7 @@ def _score_gradient(
     logits: Tensor, tokens: Tensor, temperatures: Tensor | None, temperature: float, grad: Tensor
 ) -> Tensor:
     either = temperature if temperatures is None else temperatures
-    with torch.no_grad():
-        return torch_operators.score_gradient(logits, tokens, either, grad)
+    return score_gradient(logits, tokens, either, grad)
 
 
 _SCORE_INPUTS = "Tensor logits, Tensor tokens, Tensor? temperatures, Scalar temperature"

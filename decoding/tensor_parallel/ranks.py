@@ -1,14 +1,15 @@
 """The ranks of a process group: their collectives, and what they agree on at the start."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from decoding.kernels.cuda.exchanges import Ranks
+from decoding.kernels.interfaces import Ranks
 
 _RECORD_BYTES = 8192
 
@@ -31,6 +32,22 @@ class GroupRanks:
 
     def add(self, integers: Tensor) -> None:
         dist.all_reduce(integers, group=self._group)
+
+
+def connect(process_group: Any) -> Ranks:
+    """The ranks of a process group. The benchmark and the tests pass `Ranks` of their own."""
+    return process_group if isinstance(process_group, Ranks) else GroupRanks(process_group)
+
+
+@contextlib.contextmanager
+def sharing_failure(ranks: Ranks | None, device: torch.device) -> Iterator[None]:
+    """Around a constructor: if it fails, tell the other ranks, which wait to hear from this one."""
+    try:
+        yield
+    except Exception as error:
+        if ranks:
+            share_records(ranks, {"error": f"{error!s:.600}"}, device)
+        raise
 
 
 def gather_columns(ranks: Ranks, columns: Tensor) -> Tensor:

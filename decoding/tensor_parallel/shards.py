@@ -1,75 +1,57 @@
-"""The decoder of one rank among several that share a vocabulary."""
+"""One rank's side of a decoder whose vocabulary is split: see docs/tensor-parallel.md."""
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from decoding.decoder import DynamicDecodeLayer
-from decoding.kernels.cuda.backend import CudaBackend
+from decoding.kernels.backends import shard_for
 from decoding.kernels.cuda.exchanges import (
     MAX_RANKS,
     MAX_SHARD_CANDIDATES,
     NUCLEUS_CANDIDATES,
     Needs,
-    Ranks,
 )
-from decoding.kernels.cuda.shards import CudaShard
+from decoding.kernels.interfaces import Ranks
 from decoding.kernels.protocol import Stage
-from decoding.kernels.shard_torch import TorchShard
-from decoding.layers.base import BaseSamplingLayer
-from decoding.layers.core import inputs
-from decoding.layers.core.inputs import BatchSlots, TokenLists
-from decoding.layers.lineup import default_layers
-from decoding.layers.min_p import MinPLayer
+from decoding.layers.core.inputs import BatchSlots
+from decoding.layers.core.requests import Admission, Request, RequestHooks
+from decoding.layers.core.slots import Slots
+from decoding.layers.core.steps import StepChecks
+from decoding.layers.top_k import top_k_of
+from decoding.layers.top_p import has_top_p
 from decoding.params import SamplingParams
 from decoding.philox import split_seed
-from decoding.result import DecodeResult, VerifyResult
-from decoding.tensor_parallel.ranks import GroupRanks, gather_columns, require_alike, share_records
+from decoding.result import DecodeResult
+from decoding.tensor_parallel.ranks import gather_columns, require_alike, share_records
 
 
-class ShardedDecodeLayer(DynamicDecodeLayer):
-    """What `DynamicDecodeLayer(..., process_group=group)` builds: see docs/tensor-parallel.md.
+class _ShardChecks(StepChecks):
+    """For logits that are one rank's columns."""
+
+    def __init__(self, slots: Slots, layers: int, ranks: int) -> None:
+        super().__init__(slots, layers)
+        self._ranks, self._padded = ranks, slots.capacity.vocab_size_padded
+
+    def check_columns(self, logits: Tensor) -> None:
+        if logits.shape[-1] != (width := self._padded // self._ranks):
+            raise ValueError(
+                f"logits has the shape {list(logits.shape)}, but each of {self._ranks} ranks "
+                f"passes {width} of the vocab_size_padded={self._padded} columns"
+            )
+
+
+class Shards(RequestHooks):
+    """Draws from this rank's columns where it can, and gathers whole rows where it cannot.
 
     Every rank keeps all of every slot's state. Which collectives a step makes depends only on the
     calls made so far, which are the same on every rank.
     """
 
-    def __init__(
-        self,
-        max_batch_size: int,
-        vocab_size: int,
-        vocab_size_padded: int | None = None,
-        max_seq_len: int = 8192,
-        device: torch.device | str | None = None,
-        *,
-        process_group: Any,
-        gather_in_graphs: bool = False,
-        fuse: bool = True,
-        **others: Any,
-    ) -> None:
-        self._ranks = self._connect(process_group)
-        device = inputs.resolve_device(device)
-        self._gather_in_graphs, self._always_gathers = gather_in_graphs, not fuse
-        sizes = max_batch_size, vocab_size, vocab_size_padded, max_seq_len
-        try:
-            super().__init__(*sizes, device, fuse=fuse, **others)
-            self._build_shard()
-        except Exception as error:  # the other ranks are waiting to hear from this one
-            share_records(self._ranks, {"error": f"{error!s:.600}"}, device)
-            raise
-        self._base_seed, self._seeds_taken = self._agree(), 0
-        self._slots.fresh_seeds = self._fresh_seeds
-        self._needs: dict[int, Needs | None] = {}  # None for a request that needs a gather
-        self._joined: list[Needs | None] = []  # those of all requests, once they are known
-        self._captured = False
-
-    def _connect(self, process_group: Any) -> Ranks:
-        return GroupRanks(process_group)
-
-    def _build_shard(self) -> None:
-        size, padded = self._ranks.size, self.capacity.vocab_size_padded
+    def __init__(self, slots: Slots, ranks: Ranks, fuse: bool, gather_in_graphs: bool) -> None:
+        size, padded = ranks.size, slots.capacity.vocab_size_padded
         if size > MAX_RANKS:
             raise ValueError(f"process_group has {size} ranks, and at most {MAX_RANKS} can share")
         if padded % size:
@@ -77,166 +59,123 @@ class ShardedDecodeLayer(DynamicDecodeLayer):
                 f"vocab_size_padded={padded} must be a multiple of the {size} ranks of "
                 f"process_group, such as {padded + -padded % size}"
             )
-        self._width, built_in = padded // size, default_layers(self.capacity)
+        self.ranks, self._slots = ranks, slots
+        self._fuse, self._gather_in_graphs = bool(fuse), bool(gather_in_graphs)
+        self._shardable = sum(member.spec.bit for member in slots.members if member.spec.shardable)
+        self._checks = _ShardChecks(slots, self._shardable, size)
+        self._shard = shard_for(slots.backend, ranks) if fuse else None
+        self.workspace_size = self._shard.workspace_size if self._shard else 0
+        self.serves_later_requests: Callable[[], bool] = slots.backend.capturing
+        """Whether the next step must be ready for requests that have yet to come."""
+        self._needs: dict[int, Needs | None] = {}  # by slot; None for a request that needs a gather
+        self._joined: list[Needs | None] = []  # those of all requests, once they are known
+        self._captured = False
+        slots.hooks.append(weakref.proxy(self))
 
-        def works_on_shards(layer: BaseSamplingLayer) -> bool:
-            filters = layer.stage in (Stage.EARLY_FILTER, Stage.LATE_FILTER)
-            return type(layer) in built_in and (isinstance(layer, MinPLayer) or not filters)
-
-        sharded = [layer for layer in self._slots.layers if works_on_shards(layer)]
-        self._unsharded = [layer for layer in self.layers if layer not in sharded]
-        self._sharded_bits = sum(layer._bit for layer in sharded)
-        self._edit_bits = self._slots.bits(Stage.PENALTY, Stage.EDIT)
-        self._filter_bits = self._slots.bits(Stage.EARLY_FILTER, Stage.LATE_FILTER)
-        backend = self._slots.backend
-        self._shard: CudaShard | TorchShard
-        if isinstance(backend, CudaBackend):
-            self._shard = CudaShard(backend, sharded, self._ranks)
-        else:
-            self._shard = TorchShard(self._slots.storage, sharded, self._ranks)
-
-    def _agree(self) -> int:
-        """Compare the ranks' settings, and return the seed that rank 0 has drawn."""
+    def agree(self) -> None:
+        """Compare the ranks' settings, and take all later seeds from one that rank 0 draws."""
+        slots = self._slots
         settings = {
-            **self.capacity.model_dump(),
-            "backend": self.backend,
-            "fuse": not self._always_gathers,
-            "gather_in_graphs": bool(self._gather_in_graphs),
-            "layers": [f"{layer._name:.100}" for layer in self.layers],
+            **slots.capacity.model_dump(),
+            "backend": slots.backend.name,
+            "fuse": self._fuse,
+            "gather_in_graphs": self._gather_in_graphs,
+            "layers": [f"{member.spec.name:.80}" for member in slots.members],
         }
-        record = {"settings": settings, "seed": self._slots.fresh_seeds(1)[0]}
-        records = share_records(self._ranks, record, self.device)
+        record = {"settings": settings, "seed": slots.fresh_seeds(1)[0]}
+        records = share_records(self.ranks, record, slots.device)
         for rank, each in enumerate(records):
             if "error" in each:
                 raise ValueError(f"rank {rank} could not build its decoder: {each['error']}")
         require_alike([each["settings"] for each in records])
-        return int(records[0]["seed"])
-
-    def _fresh_seeds(self, count: int) -> list[int]:
-        start = self._seeds_taken + 1
-        self._seeds_taken += count
-        return [split_seed(self._base_seed, index) for index in range(start, start + count)]
-
-    @property
-    def workspace_size(self) -> int:
-        return super().workspace_size + self._shard.workspace_size
+        seeds = (split_seed(records[0]["seed"], index) for index in itertools.count(1))
+        slots.fresh_seeds = lambda count: list(itertools.islice(seeds, count))
 
     def warmup(self, dtype: torch.dtype) -> None:
-        super().warmup(dtype)
-        self._shard.warmup(dtype)
+        if self._shard:
+            self._shard.load(dtype)
 
-    def _needs_of(self, params: SamplingParams, uses: int) -> Needs | None:
-        """What a request needs, given the bits of its layers: the host's side of `Way`."""
-        if uses & ~self._sharded_bits:
+    def _obstacle(self, params: SamplingParams, uses: int) -> str | None:
+        """What a request uses that needs whole rows, if anything."""
+        members = (x for x in self._slots.members if x.spec.bit & uses & ~self._shardable)
+        return next((member.layer.__class__.__name__ for member in members), None)
+
+    def check(self, params: SamplingParams, uses: int) -> None:
+        if self._captured and (obstacle := self._obstacle(params, uses)):
+            raise ValueError(
+                f"this request uses {obstacle}, which needs gathered logits, and a graph has been "
+                "captured that does not gather them; build the decoder with gather_in_graphs=True"
+            )
+
+    def _needs_of(self, request: Request) -> Needs | None:
+        """The host's side of `Way` in shard/messages.cuh."""
+        params, uses, bits = request.params, request.uses, self._slots.bits
+        if self._obstacle(params, uses):
             return None
-        top_k, top_p = self._drawing
-        k, has_p = (top_k.pack(params) or {"k": 0})["k"], bool(uses & top_p._bit)
+        k, has_p = top_k_of(params, self._slots.capacity.vocab_size), has_top_p(params)
         needs = Needs(picks=params.logprobs is not None, reported=params.logprobs or 0)
         if 0 < k <= MAX_SHARD_CANDIDATES:
             return needs._replace(num_top=k if k > 1 else 0)
         return needs._replace(
-            num_top=MAX_SHARD_CANDIDATES if k else NUCLEUS_CANDIDATES * has_p,
+            num_top=MAX_SHARD_CANDIDATES if k else NUCLEUS_CANDIDATES if has_p else 0,
             large_k=k > 0,
             searches_p=has_p,
-            kept_masses=bool(k or has_p or uses & self._filter_bits),
+            kept_masses=bool(k or has_p or uses & bits(Stage.EARLY_FILTER, Stage.LATE_FILTER)),
             picks=True,
-            edits=bool((k or has_p) and uses & self._edit_bits),
+            edits=bool((k or has_p) and uses & bits(Stage.PENALTY, Stage.EDIT)),
         )
 
-    def _refuse_unsharded(self, params: SamplingParams) -> None:
-        for layer in self._unsharded:
-            if isinstance(params, SamplingParams) and layer.pack(params) is not None:
-                raise ValueError(
-                    f"this request uses {type(layer).__name__}, which needs gathered logits, and "
-                    "a graph has been captured that does not gather them; build the decoder with "
-                    "gather_in_graphs=True"
-                )
-
-    def setup(
-        self,
-        batch_slots: BatchSlots,
-        params: SamplingParams | Sequence[SamplingParams],
-        prompts: TokenLists | None = None,
-        outputs: TokenLists | None = None,
-        cum_log_probs: Sequence[float] | Tensor | None = None,
-    ) -> None:
-        slots = self._slots._host_slots(batch_slots, "setup")
-        each = params if isinstance(params, Sequence) else [params] * len(slots)
-        if self._captured:
-            for request in {id(p): p for p in each}.values():
-                self._refuse_unsharded(request)
-        super().setup(slots, params, prompts, outputs, cum_log_probs)
-        for slot, request in zip(slots, each, strict=True):
-            self._needs[slot] = self._needs_of(request, self._slots._uses[slot])
-        self._joined.clear()
-
-    def release(self, batch_slots: BatchSlots) -> None:
-        super().release(batch_slots)
-        self._joined.clear()
-
-    def _current_needs(self) -> Needs | None:
-        """What the requests in the slots need, or None if some need a gather."""
-        if not self._joined:
-            each = {self._needs[slot] for slot in self._slots._live} | {Needs()}
-            sharded = [needs for needs in each if needs is not None]
-            joined = Needs._make(map(max, zip(*sharded, strict=True)))
-            self._joined.append(None if None in each or self._always_gathers else joined)
-        return self._joined[0]
-
-    def _step_needs(self) -> Needs | None:
-        """What the next step has to exchange, or None if it has to gather the logits."""
-        needs = self._current_needs()
-        if needs is None or not self._slots.backend.capturing():
-            return needs
-        # A graph serves requests that have yet to come.
-        return None if self._gather_in_graphs else Needs.everything(self.capacity.max_logprobs)
-
-    def _check_columns(self, logits: Tensor, name: str, dims: int) -> None:
-        inputs.check_tensor(logits, name, dims, self.device)
-        inputs.check_dtype(logits.dtype, name)
-        if logits.shape[-1] != self._width:
-            raise ValueError(
-                f"{name} has the shape {list(logits.shape)}, but each of {self._ranks.size} ranks "
-                f"passes {self._width} of the vocab_size_padded={self.capacity.vocab_size_padded} "
-                "columns"
+    def admit(self, admission: Admission) -> Callable[[], None]:
+        def record() -> None:
+            self._needs.update(
+                {slot: self._needs_of(self._slots.requests[slot]) for slot in admission.slots}
             )
+            self._joined.clear()
+
+        return record
+
+    def released(self, slots: list[int]) -> None:
+        for slot in slots:
+            del self._needs[slot]
+        self._joined.clear()
+
+    def needs(self) -> Needs | None:
+        """What the next step has to exchange, or None if it has to gather the logits."""
+        if not self._joined:
+            each = {*self._needs.values(), Needs()}
+            joined = Needs._make(map(max, zip(*filter(None, each), strict=True)))
+            self._joined.append(joined if self._shard and None not in each else None)
+        if self._joined[0] is None or not self.serves_later_requests():
+            return self._joined[0]
+        return (
+            None if self._gather_in_graphs else Needs.everything(self._slots.capacity.max_logprobs)
+        )
+
+    def gather(self, logits: Tensor, batch_slots: BatchSlots, bitmask: Tensor | None) -> Tensor:
+        """A step's whole rows, from every rank's columns. Bad input makes no collective."""
+        self._checks.check(logits, batch_slots, bitmask)
+        return gather_columns(self.ranks, logits)
+
+    def gather_drafts(self, logits: Tensor) -> Tensor:
+        """The same for a verification."""
+        self._checks.check_logits(logits, 3)
+        return gather_columns(self.ranks, logits)
 
     def forward(
         self,
+        needs: Needs,
         logits: Tensor,
         batch_slots: BatchSlots,
-        token_bitmask: Tensor | None = None,
-        return_probs: bool = False,
-        out: DecodeResult | None = None,
+        bitmask: Tensor | None,
+        out: DecodeResult | None,
     ) -> DecodeResult:
-        """As `DynamicDecodeLayer.forward`, on this rank's columns and the whole `token_bitmask`."""
-        shared = self._slots
-        self._check_columns(logits, "logits", 2)
-        rows = len(logits)
-        self.capacity.require("max_rows", rows, f"a batch of {rows} rows")
-        slots = shared.device_slots(batch_slots)
-        inputs.check_count(rows, "logits", len(slots))
-        if token_bitmask is not None:
-            token_bitmask = inputs.check_bitmask(token_bitmask, rows, self.device)
-        if return_probs or (needs := self._step_needs()) is None:
-            whole = gather_columns(self._ranks, logits)
-            return super().forward(whole, batch_slots, token_bitmask, return_probs, out)
-        result = shared.result(rows, False, out)
-        if self.capacity.max_beam_width > 1:  # no row is a beam, so each continues itself
-            with torch.inference_mode():
-                result.parents = torch.arange(rows, device=self.device, out=result.parents)
-        if rows:
-            self._captured |= shared.backend.capturing()
-            step = self._step if token_bitmask is None else self._masked_step
-            adjacent = logits if logits.stride(1) == 1 else logits.contiguous()
-            watch = shared.watch(slots)
-            layers = step.layers & self._sharded_bits
-            self._shard.step(layers, needs, adjacent, slots, token_bitmask, result)
-            if watch:
-                watch.report(1)
-        return result
-
-    def verify(self, logits: Tensor, *args: Any, **kwargs: Any) -> VerifyResult:
-        """As `DynamicDecodeLayer.verify`, on this rank's columns. All else spans the vocabulary."""
-        self._check_columns(logits, "logits", 3)
-        return super().verify(gather_columns(self._ranks, logits), *args, **kwargs)
+        """A step without a gather."""
+        assert self._shard
+        step = self._checks.check_draw(logits, batch_slots, bitmask, False, out)
+        if self._slots.capacity.max_beam_width > 1:  # a beam would have needed the gather
+            step.result._make_parents(themselves=True)
+        if len(logits):
+            self._captured |= self.serves_later_requests()
+            with self._slots.changing(step.slots, 1):
+                self._shard.draw(step, needs)
+        return step.result

@@ -1,4 +1,4 @@
-"""What the ranks that share a vocabulary exchange in a step. Both back ends follow this.
+"""What the ranks that share a vocabulary exchange in a step.
 
 1. Summaries: each rank's maximum, mass and best few tokens. They settle greedy rows and a small k.
 2. Counts, for a larger k, and then masses, for top-p: histograms that find the value at the cut,
@@ -8,10 +8,11 @@
 """
 
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+
+from decoding.kernels.interfaces import Ranks
 
 MAX_RANKS = 64
 RADIX = 256
@@ -27,19 +28,6 @@ class Exchange(IntEnum):
     KEPT_MASSES = 3
     PICKS = 4
     COMMIT = 5  # none: the step ends
-
-
-class Ranks(Protocol):
-    """The collectives of a group. They are ordered on the current stream."""
-
-    rank: int
-    size: int
-
-    def gather(self, mine: Tensor, everyone: Tensor) -> None:
-        """Fill the flat tensor `everyone` with each rank's `mine`, in the order of the ranks."""
-
-    def add(self, integers: Tensor) -> None:
-        """Replace a flat tensor with its sum over the ranks."""
 
 
 class Needs(NamedTuple):
@@ -63,13 +51,16 @@ class Needs(NamedTuple):
 
     def exchanges(self, dtype: torch.dtype) -> list[Exchange]:
         rounds = self.rounds(dtype)
-        return [
-            Exchange.SUMMARIES,
-            *[Exchange.COUNTS] * (rounds - 1) * self.large_k,
-            *[Exchange.MASSES] * rounds * self.searches_p,
-            *[Exchange.KEPT_MASSES] * self.kept_masses,
-            *[Exchange.PICKS] * self.picks,
-        ]
+        order = [Exchange.SUMMARIES]
+        if self.large_k:
+            order += [Exchange.COUNTS] * (rounds - 1)
+        if self.searches_p:
+            order += [Exchange.MASSES] * rounds
+        if self.kept_masses:
+            order.append(Exchange.KEPT_MASSES)
+        if self.picks:
+            order.append(Exchange.PICKS)
+        return order
 
 
 def owned_ids(ranks: Ranks, vocab_size: int, vocab_size_padded: int) -> range:

@@ -1,34 +1,18 @@
 """The programs of the stateless operators, and the layout of their arguments."""
 
 from enum import IntEnum
-from typing import Any, NamedTuple
 
 import torch
 
-from decoding.kernels.jit import program
-from decoding.kernels.jit.program import Program
-from decoding.kernels.layout import Layout, Struct
-from decoding.kernels.protocol import TINY, Stage
-from decoding.kernels.storage import CORE_FIELDS, CORE_TABLES
+from decoding.kernels.jit.program import KernelFile, Program, assemble, enumerators, include
+from decoding.kernels.layout import Struct
+from decoding.kernels.operators import Column
+from decoding.kernels.protocol import TINY, LayerSpec, Stage
+from decoding.kernels.storage import core_layout
 
 POOLED_COUNTERS = 1 << 18
 LONGEST_RUN = 1 << 18
 """The most tokens that one block of `penalize_once` takes. It has a shared bit for each."""
-
-
-class Column(IntEnum):
-    """The parameters that may differ from row to row. Those from `TEMPERATURE` on are floats."""
-
-    SEED = 0
-    POSITION = 1
-    TOP_K = 2
-    BANNED_ID = 3
-    TOKEN = 4
-    TEMPERATURE = 5
-    TOP_P = 6
-    MIN_P = 7
-    THRESHOLD = 8
-    PENALTY = 9
 
 
 class Cell(IntEnum):
@@ -85,60 +69,48 @@ _HISTORY_ARGS = Struct(
     run="i",  # tokens per block
 )
 
-KERNELS = {
-    "sample": ("ops/sample.cu", _SAMPLE_ARGS),
-    "score": ("ops/score.cu", _SCORE_ARGS),
-    "penalize_once": ("ops/history.cu", _HISTORY_ARGS),
-    "mark_seen": ("ops/history.cu", _HISTORY_ARGS),
+
+def _layer(place: int, name: str, stage: Stage, header: str) -> LayerSpec:
+    struct = f"{name.title().replace('_', '')}Layer"
+    return LayerSpec(name, 1 << place, stage, struct, include(header), built_in=True)
+
+
+# Layers that exist on the device alone, with their one field. `plan_sample` fills those in.
+_LAYERS = {
+    _layer(0, "repetition", Stage.PENALTY, "ops/repetition.cuh"): {"penalty": torch.float32},
+    _layer(1, "banned_id", Stage.MASK, "ops/repetition.cuh"): {"id": torch.int32},
+    _layer(2, "min_p", Stage.EARLY_FILTER, "layers/min_p.cuh"): {"min_p": torch.float32},
+    _layer(3, "late_min_p", Stage.LATE_FILTER, "layers/late_min_p.cuh"): {"min_p": torch.float32},
+    _layer(4, "threshold", Stage.LATE_FILTER, "ops/threshold.cuh"): {"least": torch.float32},
+}
+_CONSTANTS = {
+    "kPooledCounters": POOLED_COUNTERS,
+    "kColumns": len(Column),
+    "kTiny": TINY,
+    **enumerators(Column, "Column"),
+    **enumerators(Cell, "Cell"),
+    **{f"k{layer.struct}Bit": layer.bit for layer in _LAYERS},
 }
 
 
-class _DeviceLayer(NamedTuple):
-    name: str
-    stage: Stage
-    source: str
-    fields: dict[str, torch.dtype]
+def _file(path: str, kernels: dict[str, Struct], more_shared_bytes: int = 0) -> KernelFile:
+    return KernelFile(path, kernels, (_SCAN_ARGS,), _CONSTANTS, more_shared_bytes=more_shared_bytes)
 
 
-_LAYERS = (
-    _DeviceLayer("repetition", Stage.PENALTY, "ops/repetition.cuh", {"penalty": torch.float32}),
-    _DeviceLayer("banned_id", Stage.MASK, "ops/repetition.cuh", {"id": torch.int32}),
-    _DeviceLayer("min_p", Stage.EARLY_FILTER, "layers/min_p.cuh", {"min_p": torch.float32}),
-    _DeviceLayer(
-        "late_min_p", Stage.LATE_FILTER, "layers/late_min_p.cuh", {"min_p": torch.float32}
-    ),
-    _DeviceLayer("threshold", Stage.LATE_FILTER, "ops/threshold.cuh", {"least": torch.float32}),
-)
-
-
-def _camel(name: str) -> str:
-    return name.title().replace("_", "")
-
-
-def _part(layer: _DeviceLayer, bit: int) -> Any:
-    """As much of a layer as `assemble` reads. The class's name is that of the CUDA struct."""
-    members = {"_name": layer.name, "_bit": bit, "stage": layer.stage}
-    code = {"_device_code": lambda self: program.include(layer.source)}
-    return type(f"{_camel(layer.name)}Layer", (), members | code)()
+_HISTORY = dict.fromkeys(("penalize_once", "mark_seen"), _HISTORY_ARGS)
+FILES = {
+    "sample": _file("ops/sample.cu", {"sample": _SAMPLE_ARGS}),
+    "score": _file("ops/score.cu", {"score": _SCORE_ARGS}),
+    "penalize_once": _file("ops/history.cu", _HISTORY, 16 + LONGEST_RUN // 8),
+    "mark_seen": _file("ops/history.cu", _HISTORY),
+}
 
 
 def operator_program(
     kernel: str, table_width: int, dtype: torch.dtype, from_probs: bool = False
 ) -> Program:
-    """The program that holds one of `KERNELS`."""
-    layout, parts = Layout(), []
-    layout.add("core", CORE_FIELDS, CORE_TABLES)
-    constants = {"PooledCounters": POOLED_COUNTERS, "Columns": len(Column)}
-    for members in (Column, Cell):
-        constants |= {_camel(x.name) + members.__name__: x.value for x in members}
-    for place, layer in enumerate(_LAYERS):
-        layout.add(layer.name, layer.fields, {})
-        parts.append(_part(layer, 1 << place))
-        constants[f"{_camel(layer.name)}Bit"] = 1 << place
-    names = ", ".join(f"k{name} = {value}" for name, value in constants.items())
-    header = f"enum : int {{ {names} }};\n#define TINY {TINY}f\n"
-    file, arguments = KERNELS[kernel]
-    files, structs = file, (_COLUMN_ARGS, _SCAN_ARGS, arguments)
-    core = program.assemble(files, structs, layout, parts, table_width, dtype, from_probs)
-    marks = 16 + LONGEST_RUN // 8 if kernel == "penalize_once" else 0
-    return core._replace(source=header + core.source, shared_bytes=core.shared_bytes + marks)
+    """The program that holds one of the kernels of `FILES`."""
+    layout = core_layout(len(_LAYERS))
+    for layer, fields in _LAYERS.items():
+        layout.add(layer.name, fields, {})
+    return assemble(FILES[kernel], layout, list(_LAYERS), table_width, dtype, from_probs)

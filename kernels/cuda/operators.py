@@ -1,35 +1,34 @@
 """Launches the stateless operators' kernels, from any thread and stream. Nothing synchronises."""
 
+import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from decoding.kernels.cuda.backend import blocks_per_row, workspace_bytes
+from decoding.kernels.checks import adjacent
+from decoding.kernels.cuda.grid import blocks_per_row, workspace_bytes
 from decoding.kernels.cuda.operator_programs import (
-    KERNELS,
+    FILES,
     LONGEST_RUN,
     POOLED_COUNTERS,
     Cell,
-    Column,
     operator_program,
 )
 from decoding.kernels.jit.runtime import Runtime
-from decoding.kernels.protocol import LogprobsMode
+from decoding.kernels.operators import (
+    DEFAULTS,
+    Column,
+    Columns,
+    History,
+    Options,
+    Outputs,
+    is_single,
+)
 
-Columns = Mapping[Column, Tensor | float]
-"""Numbers, or 1-D tensors with one cell for each row or one for all. `DEFAULTS` has the rest."""
-
-DEFAULTS: dict[Column, float] = dict.fromkeys(Column, 0) | {
-    Column.BANNED_ID: -1,
-    Column.TEMPERATURE: 1.0,
-    Column.TOP_P: 1.0,
-    Column.PENALTY: 1.0,
-}
 CELLS = {
     torch.int32: Cell.INT32,
     torch.int64: Cell.INT64,
@@ -38,40 +37,6 @@ CELLS = {
     torch.bfloat16: Cell.BFLOAT16,
 }
 _TABLE_UNIT = 2048  # vocabularies of about the same size share their compiled kernels
-
-
-class Options(NamedTuple):
-    """What all the rows of a draw have in common."""
-
-    from_probs: bool = False
-    clipped: bool = False
-    min_p_last: bool = False
-    zero_p_is_greedy: bool = False  # even beside a top-k
-    logprobs: int = -1  # -1 is off
-    logprobs_mode: int = int(LogprobsMode.RAW)
-
-
-class Outputs(NamedTuple):
-    """Contiguous tensors to fill, or None for what is not wanted."""
-
-    token_ids: Tensor
-    valid: Tensor
-    log_probs: Tensor | None
-    top_ids: Tensor | None
-    top_log_probs: Tensor | None
-    probs: Tensor | None
-
-
-class History(NamedTuple):
-    """Each row's tokens so far: the first `lengths` of `ids`."""
-
-    ids: Tensor
-    lengths: Tensor | int
-
-
-def is_single(seed: Tensor | float) -> bool:
-    """Whether one seed serves the whole batch, so that each row takes a stream of it."""
-    return not isinstance(seed, Tensor) or seed.shape[0] == 1
 
 
 class Counters:
@@ -109,7 +74,8 @@ class _Kernel:
         self, runtime: Runtime, name: str, width: int, dtype: torch.dtype, from_probs: bool
     ) -> None:
         program = operator_program(name, width, dtype, from_probs)
-        self.launch = runtime.launcher(program, name, KERNELS[name][1])
+        self.launch = runtime.launcher(program, name)
+        self.arguments = FILES[name].kernels[name]
         self.counters = Counters(POOLED_COUNTERS)
         self.lock = threading.Lock()  # for both of the above
 
@@ -141,113 +107,135 @@ def _constant(column: Column, value: float) -> int:
     return int.from_bytes(struct.pack("<f", value), "little")
 
 
-_DEFAULT_FIELDS = [_constant(c, DEFAULTS[c]) for c in Column] + [0] * (2 * len(Column))
+_DEFAULT_SOURCES = (ctypes.c_uint64 * len(Column))(*(_constant(c, DEFAULTS[c]) for c in Column))
 
 
-def _column_fields(columns: Columns) -> list[int]:
-    """The arrays at the head of `ColumnArgs`."""
-    fields, count = _DEFAULT_FIELDS.copy(), len(DEFAULTS)
+def _bind(kernel: _Kernel, columns: Columns, **fields: int) -> Any:
+    """A kernel's arguments, with these columns and further fields."""
+    arguments = kernel.arguments.bind(sources=_DEFAULT_SOURCES, **fields)
+    sources, strides, kinds = arguments.sources, arguments.strides, arguments.kinds
     for column, value in columns.items():
         if isinstance(value, (int, float)):
-            fields[column] = _constant(column, value)
+            sources[column] = _constant(column, value)
         else:
-            fields[column] = value.data_ptr()
-            fields[count + column] = value.stride(0) * value.itemsize if value.shape[0] > 1 else 0
-            fields[2 * count + column] = CELLS[value.dtype]
-    return fields
+            sources[column], kinds[column] = value.data_ptr(), CELLS[value.dtype]
+            if value.shape[0] > 1:
+                strides[column] = value.stride(0) * value.itemsize
+    return arguments
 
 
-def _adjacent(matrix: Tensor) -> Tensor:
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+def _addresses(**tensors: Tensor | None) -> dict[str, int]:
+    return {name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None}
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def _history_fields(ids: Tensor) -> dict[str, int]:
+    return {
+        "history": ids.data_ptr(),
+        "history_stride": ids.stride(0) * ids.itemsize,
+        "history_width": ids.shape[1],
+        "wide_ids": ids.itemsize == 8,
+    }
 
 
-def _scan(
-    runtime: Runtime, name: str, from_probs: bool, logits: Tensor, columns: Columns, *fields: int
-) -> None:
-    """Launch a kernel that takes `ScanArgs`. `fields` are its arguments from `logprobs` on."""
-    logits = _adjacent(logits)
-    rows, vocab = logits.shape
-    width = _table_width(vocab)
-    kernel = _kernel(runtime, name, width, logits.dtype, from_probs)
-    blocks = blocks_per_row(rows, vocab, logits.itemsize, runtime.multiprocessors)
-    workspace = logits.new_empty(workspace_bytes(rows, width), dtype=torch.uint8)
-    head = *_column_fields(columns), logits.data_ptr(), logits.stride(0), vocab, blocks
-    with kernel.lock:
-        first, counters = 0, None
-        if blocks > 1:
-            stream = (
-                torch._C._cuda_getCurrentRawStream(logits.get_device()) if logits.is_cuda else 0
-            )
-            lent = kernel.counters.lend(rows, None if runtime.capturing() else stream)
-            if lent is None:
-                counters = logits.new_zeros(rows, dtype=torch.int32)
-            first = lent or 0
-        kernel.launch(
-            rows * blocks, *head, workspace.data_ptr(), _address(counters), first, *fields
+class CudaOperators:
+    """Implements `Operators`."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def _scan(
+        self, name: str, from_probs: bool, matrix: Tensor, columns: Columns, **fields: int
+    ) -> None:
+        """Launch a kernel that takes `ScanArgs`. `fields` are its arguments from `logprobs` on."""
+        runtime, logits = self._runtime, adjacent(matrix)
+        rows, vocab = logits.shape
+        width = _table_width(vocab)
+        kernel = _kernel(runtime, name, width, logits.dtype, from_probs)
+        blocks = blocks_per_row(rows, vocab, logits.itemsize, runtime.multiprocessors)
+        workspace = logits.new_empty(workspace_bytes(rows, width), dtype=torch.uint8)
+        arguments = _bind(
+            kernel,
+            columns,
+            logits=logits.data_ptr(),
+            row_stride=logits.stride(0),
+            vocab=vocab,
+            blocks=blocks,
+            workspace=workspace.data_ptr(),
+            **fields,
+        )
+        with kernel.lock:
+            if blocks > 1:
+                stream = (
+                    torch._C._cuda_getCurrentRawStream(logits.get_device()) if logits.is_cuda else 0
+                )
+                lent = kernel.counters.lend(rows, None if runtime.capturing() else stream)
+                if lent is None:
+                    counters = logits.new_zeros(rows, dtype=torch.int32)
+                    arguments.counters = counters.data_ptr()
+                arguments.first_counter = lent or 0
+            kernel.launch(rows * blocks, arguments)
+
+    def _mark_seen(self, history: History, logits: Tensor) -> Tensor:
+        rows, width, ids = logits.shape[0], _table_width(logits.shape[1]), adjacent(history.ids)
+        seen = logits.new_empty((rows, width // 32), dtype=torch.int32)
+        kernel = _kernel(self._runtime, "mark_seen", _TABLE_UNIT, logits.dtype)
+        lengths = {Column.POSITION: history.lengths}
+        arguments = _bind(
+            kernel, lengths, vocab=width, blocks=1, output=seen.data_ptr(), **_history_fields(ids)
+        )
+        with kernel.lock:
+            kernel.launch(rows, arguments)
+        return seen
+
+    def sample(
+        self,
+        logits: Tensor,
+        columns: Columns,
+        options: Options,
+        out: Outputs,
+        history: History | None,
+    ) -> None:
+        seen = None if history is None else self._mark_seen(history, logits)
+        self._scan(
+            "sample",
+            options.from_probs,
+            logits,
+            columns,
+            **_addresses(**out._asdict(), seen=seen),
+            splits_seed=is_single(columns.get(Column.SEED, 0)),
+            clipped=options.clipped,
+            min_p_last=options.min_p_last,
+            zero_p_is_greedy=options.zero_p_is_greedy,
+            logprobs=options.logprobs,
+            logprobs_mode=options.logprobs_mode,
         )
 
+    def score(self, logits: Tensor, columns: Columns, out: tuple[Tensor, ...]) -> None:
+        log_probs, ranks, top_ids, top_log_probs = out
+        addresses = _addresses(
+            log_probs=log_probs, ranks=ranks, top_ids=top_ids, top_log_probs=top_log_probs
+        )
+        self._scan("score", False, logits, columns, logprobs=top_ids.shape[1], **addresses)
 
-def _history_fields(ids: Tensor) -> tuple[int, ...]:
-    return ids.data_ptr(), ids.stride(0) * ids.itemsize, ids.shape[1], ids.itemsize == 8
-
-
-def _mark_seen(runtime: Runtime, history: History, logits: Tensor) -> Tensor:
-    rows, width, ids = logits.shape[0], _table_width(logits.shape[1]), _adjacent(history.ids)
-    seen = logits.new_empty((rows, width // 32), dtype=torch.int32)
-    head = *_column_fields({Column.POSITION: history.lengths}), 0, 0, width, 1
-    kernel = _kernel(runtime, "mark_seen", _TABLE_UNIT, logits.dtype)
-    with kernel.lock:
-        kernel.launch(rows, *head, seen.data_ptr(), *_history_fields(ids), 0)
-    return seen
-
-
-def sample(
-    runtime: Runtime,
-    logits: Tensor,
-    columns: Columns,
-    options: Options,
-    out: Outputs,
-    history: History | None = None,
-) -> None:
-    seen = None if history is None else _mark_seen(runtime, history, logits)
-    _scan(
-        runtime,
-        "sample",
-        options.from_probs,
-        logits,
-        columns,
-        options.logprobs,
-        *map(_address, (out.log_probs, out.top_ids, out.top_log_probs)),
-        *map(_address, (out.token_ids, out.valid, out.probs, seen)),
-        is_single(columns.get(Column.SEED, 0)),
-        options.clipped,
-        options.min_p_last,
-        options.zero_p_is_greedy,
-        options.logprobs_mode,
-    )
-
-
-def score(runtime: Runtime, logits: Tensor, columns: Columns, out: tuple[Tensor, ...]) -> None:
-    """Fill `out`: log-probs, ranks, and the best tokens' ids and log-probs."""
-    log_probs, ranks, top_ids, top_log_probs = out
-    addresses = map(_address, (log_probs, top_ids, top_log_probs, ranks))
-    _scan(runtime, "score", False, logits, columns, top_ids.shape[1], *addresses)
-
-
-def penalize_once(
-    runtime: Runtime, ids: Tensor, logits: Tensor, penalty: Tensor | float, out: Tensor
-) -> None:
-    ids, logits = _adjacent(ids), _adjacent(logits)
-    rows, vocab = logits.shape
-    reach = vocab + 7  # a row's first run starts up to 7 tokens before it, to align the output
-    blocks = blocks_per_row(rows, vocab, logits.itemsize, runtime.multiprocessors)
-    blocks = max(blocks, -(-reach // LONGEST_RUN))
-    run = -(-reach // (blocks * 256)) * 256
-    head = *_column_fields({Column.PENALTY: penalty}), logits.data_ptr(), logits.stride(0), vocab
-    kernel = _kernel(runtime, "penalize_once", _TABLE_UNIT, logits.dtype)
-    with kernel.lock:
-        kernel.launch(rows * blocks, *head, blocks, out.data_ptr(), *_history_fields(ids), run)
+    def penalize_once(
+        self, ids: Tensor, logits: Tensor, penalty: Tensor | float, out: Tensor
+    ) -> None:
+        ids, logits = adjacent(ids), adjacent(logits)
+        rows, vocab = logits.shape
+        reach = vocab + 7  # a row's first run starts up to 7 tokens before it, to align the output
+        blocks = blocks_per_row(rows, vocab, logits.itemsize, self._runtime.multiprocessors)
+        blocks = max(blocks, -(-reach // LONGEST_RUN))
+        kernel = _kernel(self._runtime, "penalize_once", _TABLE_UNIT, logits.dtype)
+        arguments = _bind(
+            kernel,
+            {Column.PENALTY: penalty},
+            logits=logits.data_ptr(),
+            row_stride=logits.stride(0),
+            vocab=vocab,
+            blocks=blocks,
+            output=out.data_ptr(),
+            run=-(-reach // (blocks * 256)) * 256,
+            **_history_fields(ids),
+        )
+        with kernel.lock:
+            kernel.launch(rows * blocks, arguments)

@@ -1,150 +1,161 @@
-"""The step on a vocabulary shard as CUDA kernels, with a collective between each two."""
+"""Launches the kernel of shard.cu, with a collective between each two launches."""
 
 import math
-from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from decoding.kernels.cuda import exchanges as shards
-from decoding.kernels.cuda.backend import ROW_ARGS, SLOT_ARGS, CudaBackend, blocks_per_row
-from decoding.kernels.cuda.exchanges import MAX_SHARD_CANDIDATES, RADIX, Exchange, Needs, Ranks
-from decoding.kernels.jit import program
-from decoding.kernels.jit.program import TILE, Program
+from decoding.kernels.cuda import exchanges
+from decoding.kernels.cuda.exchanges import RADIX, Exchange, Needs
+from decoding.kernels.cuda.grid import workspace_bytes
+from decoding.kernels.cuda.slot_kernels import RESULT_ARGS, ROW_ARGS, SlotKernels, result_args
+from decoding.kernels.interfaces import Ranks
+from decoding.kernels.jit.program import KernelFile, Program, assemble, enumerators
 from decoding.kernels.jit.runtime import Launcher
 from decoding.kernels.layout import Struct
-from decoding.kernels.protocol import Part
-from decoding.result import RESULT_FIELDS, DecodeResult
+from decoding.kernels.protocol import Step
+from decoding.result import DecodeResult
 
-_BUFFERS = "progress", "outbox", "summaries", "counts", "masses", "kept_masses", "picks"
+# A rank's messages about a row. The first and the last are followed by tokens.
+_SUMMARY = Struct(
+    "ShardSummary",
+    top="f",  # the shard's maximum
+    best="i",  # the lowest id that has it, if that may decide the row
+    mass="f",  # relative to `top`, if the plan's detail is `kMass`
+)
+_MASS = Struct(
+    "ShardMass",
+    uncut="f",  # the mass before top-p
+    above="f",  # the final mass of the tokens above the cut's value
+    ties="i",  # how many tokens have that value
+)
+_PICK = Struct(
+    "ShardPick",
+    attempt="i",  # that drew the token: `kAttempts` for the last draw, `kIntMax` if none did here
+    value="f",  # of the token, in the distribution that is reported
+    id="i",
+    top="f",  # of the shard's part of that distribution
+    mass="f",
+    clipped_id="i",
+)
+_TOKEN_BYTES, _PROGRESS_BYTES, _SHARD_BYTES = 8, 80, 16 + 4 * exchanges.MAX_RANKS
+_INBOXES = {
+    Exchange.SUMMARIES: "summaries",
+    Exchange.COUNTS: "counts",
+    Exchange.MASSES: "masses",
+    Exchange.KEPT_MASSES: "kept_masses",
+    Exchange.PICKS: "picks",
+}
+_SUMMED = {Exchange.COUNTS: torch.int32, Exchange.MASSES: torch.int64}  # the others are gathered
 _SHARD_ARGS = Struct(
     "ShardArgs",
     ROW_ARGS,
-    **dict.fromkeys((*_BUFFERS, *RESULT_FIELDS), "P"),
-    **dict.fromkeys(("rank", "ranks", "first", "end", "rows", "max_logprobs"), "i"),
-    **dict.fromkeys(("num_top", "reported", "ended", "next"), "i"),
+    result=RESULT_ARGS,
+    **dict.fromkeys(("progress", "outbox", *_INBOXES.values()), "P"),
+    **dict.fromkeys(("rank", "ranks", "first", "end", "rows", "num_top", "reported"), "i"),
+    ended="i",  # the exchange before this launch
+    next="i",
 )
-_OPENING, _PORTION, _PICK, _TOKEN, _PROGRESS = 16, 16, 24, 8, 80  # bytes; see shard_mail.cuh
-_SHARD = 16 + 4 * shards.MAX_RANKS
-_CONSTANTS = {
-    "kMaxRanks": shards.MAX_RANKS,
-    "kRadix": RADIX,
-    "kMaxShardCandidates": MAX_SHARD_CANDIDATES,
-    "kNucleusCandidates": shards.NUCLEUS_CANDIDATES,
-    "kOpeningBytes": _OPENING,
-    "kPortionBytes": _PORTION,
-    "kPickBytes": _PICK,
-    "kProgressBytes": _PROGRESS,
-    "kShardBytes": _SHARD,
-    **{f"k{exchange.name.title().replace('_', '')}": exchange.value for exchange in Exchange},
-}
+SHARD = KernelFile(
+    "shard.cu",
+    {"shard_step": _SHARD_ARGS},
+    (_SUMMARY, _MASS, _PICK),
+    constants={
+        "kMaxRanks": exchanges.MAX_RANKS,
+        "kRadix": RADIX,
+        "kMaxShardCandidates": exchanges.MAX_SHARD_CANDIDATES,
+        "kNucleusCandidates": exchanges.NUCLEUS_CANDIDATES,
+        "kProgressBytes": _PROGRESS_BYTES,
+        "kShardBytes": _SHARD_BYTES,
+        **enumerators(Exchange),
+    },
+    logits_source=("shard/source.cuh", "shard_of_row"),
+    more_shared_bytes=_SHARD_BYTES,
+)
 
 
 def _message_bytes(needs: Needs) -> dict[Exchange, int]:
     """What a rank sends for each row."""
     return {
-        Exchange.SUMMARIES: _OPENING + _TOKEN * needs.num_top,
+        Exchange.SUMMARIES: _SUMMARY.size + _TOKEN_BYTES * needs.num_top,
         Exchange.COUNTS: 4 * RADIX,
         Exchange.MASSES: 8 * RADIX,
-        Exchange.KEPT_MASSES: _PORTION,
-        Exchange.PICKS: _PICK + _TOKEN * needs.reported,
+        Exchange.KEPT_MASSES: _MASS.size,
+        Exchange.PICKS: _PICK.size + _TOKEN_BYTES * needs.reported,
     }
 
 
 class CudaShard:
-    """One rank's side of a step, on the slots of `backend`. Nothing here synchronises."""
+    """One rank's side of a step, with the layers that are `shardable`. Nothing synchronises."""
 
-    def __init__(self, backend: CudaBackend, layers: Sequence[Part], ranks: Ranks) -> None:
-        self._backend, self._layers, self._ranks = backend, layers, ranks
-        capacity, device = backend.storage.capacity, backend.storage.device
-        self._ids = shards.owned_ids(ranks, capacity.vocab_size, capacity.vocab_size_padded)
-        self._kernels: dict[torch.dtype, Launcher] = {}
+    def __init__(self, kernels: SlotKernels, ranks: Ranks) -> None:
+        self._kernels, self._ranks = kernels, ranks
+        capacity, before = kernels.storage.capacity, kernels.workspace_size
+        self._ids = exchanges.owned_ids(ranks, capacity.vocab_size, capacity.vocab_size_padded)
+        self._launchers: dict[torch.dtype, Launcher] = {}
         rows, most = capacity.max_rows, _message_bytes(Needs.everything(capacity.max_logprobs))
-
-        def buffer(size: int, dtype: torch.dtype = torch.uint8) -> Tensor:
-            return torch.zeros(rows * size // dtype.itemsize, dtype=dtype, device=device)
-
-        with torch.inference_mode(False):
-            # Not the back end's workspace: here other ranks' tiles must stay empty.
-            self._workspace = buffer(2 * capacity.table_width // TILE * 8, torch.float32)
-            self._workspace[::2] = -math.inf
-            self._counters = buffer(4, torch.int32)
-            self._progress = buffer(_PROGRESS)
-            self._outbox = buffer(max(most[Exchange.SUMMARIES], most[Exchange.PICKS]))
-            sums = {Exchange.COUNTS: torch.int32, Exchange.MASSES: torch.int64}
-            self._inboxes = {
-                exchange: buffer(size, sums[exchange])
-                if exchange in sums
-                else buffer(size * ranks.size)
-                for exchange, size in most.items()
-            }
-        buffers = self._progress, self._outbox, *self._inboxes.values()
-        self._buffer_args = [tensor.data_ptr() for tensor in buffers]
-        self.workspace_size = sum(x.nbytes for x in (self._workspace, self._counters, *buffers))
+        # Not the workspace of whole rows: here other ranks' tiles must stay empty.
+        self._workspace = kernels.scratch(
+            workspace_bytes(rows, capacity.table_width) // 4, torch.float32
+        )
+        self._workspace[::2] = -math.inf
+        self._progress = kernels.scratch(rows * _PROGRESS_BYTES)
+        self._outbox = kernels.scratch(rows * max(most[Exchange.SUMMARIES], most[Exchange.PICKS]))
+        self._inboxes = {
+            exchange: kernels.scratch(rows * RADIX, _SUMMED[exchange])
+            if exchange in _SUMMED
+            else kernels.scratch(rows * size * ranks.size)
+            for exchange, size in most.items()
+        }
+        self.workspace_size = kernels.workspace_size - before
 
     def program(self, dtype: torch.dtype) -> Program:
-        """The usual program, with the functions that read logits wrapped."""
-        storage = self._backend.storage
-        source, shared_bytes, _ = program.assemble(
-            "shard.cu",
-            (SLOT_ARGS, ROW_ARGS, _SHARD_ARGS),
-            storage.layout,
-            self._layers,
-            storage.capacity.table_width,
-            dtype,
-            source=program.LogitsSource("shard/source.cuh", "shard_of_row"),
-        )
-        head = "".join(f"constexpr int {name} = {value};\n" for name, value in _CONSTANTS.items())
-        return Program(head + source, shared_bytes + _SHARD)
+        storage = self._kernels.storage
+        layers = [layer for layer in self._kernels.layers if layer.shardable]
+        return assemble(SHARD, storage.layout, layers, storage.capacity.table_width, dtype)
 
-    def warmup(self, dtype: torch.dtype) -> None:
-        if dtype not in self._kernels:
-            code = self.program(dtype)
-            self._kernels[dtype] = self._backend.runtime.launcher(code, "shard_step", _SHARD_ARGS)
-
-    def _row_args(
-        self, layers: int, logits: Tensor, slots: Tensor, bitmask: Tensor | None, blocks: int
-    ) -> tuple[int, ...]:
-        """The fields of `RowArgs`, with the address that token 0 would have."""
-        address = (logits.data_ptr() - self._ids.start * logits.itemsize) % (1 << 64)
-        mask = (0, 0, 0)
-        if bitmask is not None:
-            mask = bitmask.data_ptr(), bitmask.stride(0), bitmask.shape[1]
-        scratch = self._workspace.data_ptr(), self._counters.data_ptr()
-        source = address, address, logits.stride(0)
-        return *self._backend.slot_args(slots), *scratch, *source, *mask, layers, blocks
+    def load(self, dtype: torch.dtype) -> Launcher:
+        if dtype not in self._launchers:
+            self._launchers[dtype] = self._kernels.runtime.launcher(
+                self.program(dtype), "shard_step"
+            )
+        return self._launchers[dtype]
 
     def _exchange(self, exchange: Exchange, size: int) -> None:
         inbox = self._inboxes[exchange]
-        if exchange in (Exchange.COUNTS, Exchange.MASSES):
+        if exchange in _SUMMED:
             self._ranks.add(inbox[: size // inbox.itemsize])
         else:
             self._ranks.gather(self._outbox[:size], inbox[: size * self._ranks.size])
 
-    def step(
-        self,
-        layers: int,
-        needs: Needs,
-        logits: Tensor,
-        slots: Tensor,
-        bitmask: Tensor | None,
-        result: DecodeResult,
-    ) -> None:
-        """Draw from this rank's columns and the others', fill `result` and advance the slots."""
-        self.warmup(logits.dtype)
-        launch = self._kernels[logits.dtype]
-        rows, width = logits.shape
-        blocks = blocks_per_row(rows, width, logits.itemsize, self._backend.runtime.multiprocessors)
-        base = result._buffer.data_ptr()
-        arguments = (
-            *self._row_args(layers, logits, slots, bitmask, blocks),
-            *self._buffer_args,
-            *[base + start for start in result._starts],
-            *(self._ranks.rank, self._ranks.size, self._ids.start, self._ids.stop),
-            *(rows, result._shape[1], needs.num_top, needs.reported),
+    def draw(self, step: Step[DecodeResult], needs: Needs) -> None:
+        """Draw from this rank's columns and the others', fill the result and advance the slots."""
+        logits, rows = step.logits, step.slots.shape[0]
+        token_0 = (logits.data_ptr() - self._ids.start * logits.itemsize) % (1 << 64)  # its address
+        fields = self._kernels.row_fields(step)
+        fields.update(logits=token_0, reference=token_0, workspace=self._workspace.data_ptr())
+        arguments = _SHARD_ARGS.bind(
+            **fields,
+            **{name: self._inboxes[exchange].data_ptr() for exchange, name in _INBOXES.items()},
+            result=result_args(step.result),
+            progress=self._progress.data_ptr(),
+            outbox=self._outbox.data_ptr(),
+            rank=self._ranks.rank,
+            ranks=self._ranks.size,
+            first=self._ids.start,
+            end=self._ids.stop,
+            rows=rows,
+            num_top=needs.num_top,
+            reported=needs.reported,
+            ended=Exchange.COMMIT,
+            next=Exchange.SUMMARIES,
         )
-        exchanges, sizes = needs.exchanges(logits.dtype), _message_bytes(needs)
-        launch(rows * blocks, *arguments, Exchange.COMMIT, Exchange.SUMMARIES)
-        for exchange, following in zip(exchanges, [*exchanges[1:], Exchange.COMMIT], strict=True):
-            self._exchange(exchange, rows * sizes[exchange])
-            launch(rows, *arguments, exchange, following)
+        launch, sizes, order = (
+            self.load(logits.dtype),
+            _message_bytes(needs),
+            needs.exchanges(logits.dtype),
+        )
+        launch(rows * arguments.blocks, arguments)
+        for ended, following in zip(order, [*order[1:], Exchange.COMMIT], strict=True):
+            self._exchange(ended, rows * sizes[ended])
+            arguments.ended, arguments.next = ended, following
+            launch(rows, arguments)

@@ -1,16 +1,13 @@
-"""Launches the kernel of verify.cu."""
-
-from typing import NamedTuple
+"""Launches the kernel of verify.cu, once for each depth of the drafts."""
 
 import torch
-from torch import Tensor
 
-from decoding.kernels.cuda.backend import ROW_ARGS, CudaBackend, blocks_per_row, workspace_bytes
-from decoding.kernels.jit.program import Program
-from decoding.kernels.jit.runtime import Launcher
+from decoding.kernels.cuda.grid import workspace_bytes
+from decoding.kernels.cuda.slot_kernels import RESULT_ARGS, ROW_ARGS, Fields, SlotKernels
+from decoding.kernels.jit.program import KernelFile
 from decoding.kernels.layout import Struct
-from decoding.kernels.portable.verify import RESIDUAL_ATTEMPTS, Drafts
-from decoding.result import VERIFY_FIELDS, VerifyResult
+from decoding.kernels.protocol import RESIDUAL_ATTEMPTS, Changing, Drafts, PrepareDraw, Step
+from decoding.result import RESULT_FIELDS, VerifyResult
 
 MAX_AHEAD = 512
 """A batch with at most this many positions in all is scanned in one launch, where it can be."""
@@ -21,16 +18,15 @@ _VERIFY_ARGS = Struct(
     node_stride="q",
     bitmask_node_stride="q",
     ahead_workspace="P",
+    ahead_counters="P",
     reach="i",  # how many positions of a row this launch decides
     depth="i",
     rows="i",
     drafts="i",
     max_depth="i",
-    max_logprobs="i",
-    sequential="I",
-    refused="I",
-    ahead_counters="P",
-    nodes="P",
+    sequential="Q",  # the layers that may need a request's history
+    refused="Q",  # the layers whose requests fail
+    nodes="P",  # int64 [B]: the position of each row's next logits, or -1 once it is done
     wide_ids="i",
     wide_parents="i",
     ids="P",
@@ -39,89 +35,106 @@ _VERIFY_ARGS = Struct(
     probs="P",
     probs_stride="q",
     probs_node_stride="q",
-    **dict.fromkeys(VERIFY_FIELDS, "P"),
+    path="P",
+    result=RESULT_ARGS,
 )
-_CONSTANTS = f"constexpr int kResidualAttempts = {RESIDUAL_ATTEMPTS};\n"
-
-
-class Walk(NamedTuple):
-    """What the launches of one verification share."""
-
-    nodes: Tensor  # int64 [B]: the position of each row's next logits, or -1 once it is done
-    arguments: tuple[int, ...]
+VERIFY = KernelFile(
+    "verify.cu", {"verify": _VERIFY_ARGS}, constants={"kResidualAttempts": RESIDUAL_ATTEMPTS}
+)
 
 
 class CudaVerifier:
-    """Nothing here synchronises.
+    """Nothing here synchronises."""
 
-    Requests that use one of the layers `sequential` never look ahead; those that use one of
-    `refused` fail.
-    """
+    def __init__(self, kernels: SlotKernels) -> None:
+        self._kernels, self._capacity = kernels, kernels.storage.capacity
+        self._counters = kernels.scratch(MAX_AHEAD, torch.int32)
+        self._sequential = sum(layer.bit for layer in kernels.layers if layer.needs_history)
+        self._refused = sum(layer.bit for layer in kernels.layers if layer.steps_apart)
 
-    def __init__(self, backend: CudaBackend, sequential: int, refused: int) -> None:
-        self._backend, self._layers = backend, (sequential, refused)
-        self._capacity, self._device = backend.storage.capacity, backend.storage.device
-        with torch.inference_mode(False):
-            self._counters = torch.zeros(MAX_AHEAD, dtype=torch.int32, device=self._device)
-        backend.workspace_size += self._counters.nbytes
-        self._loaded: dict[torch.dtype, Launcher] = {}
-
-    def program(self, dtype: torch.dtype) -> Program:
-        program = self._backend.program("verify.cu", [_VERIFY_ARGS], dtype)
-        return program._replace(source=_CONSTANTS + program.source)
-
-    def load(self, dtype: torch.dtype) -> Launcher:
-        if dtype not in self._loaded:
-            launcher = self._backend.runtime.launcher
-            self._loaded[dtype] = launcher(self.program(dtype), "verify", _VERIFY_ARGS)
-        return self._loaded[dtype]
-
-    def begin(self, drafts: Drafts, result: VerifyResult) -> Walk:
-        ids, probs, parents, max_depth = drafts
-        nodes = torch.empty(ids.shape[0], dtype=torch.int64, device=self._device)
-        arguments = (
-            *(*ids.shape, max_depth, self._capacity.max_logprobs, *self._layers),
-            *(self._counters.data_ptr(), nodes.data_ptr()),
-            *(ids.itemsize == 8, parents is not None and parents.itemsize == 8, ids.data_ptr()),
-            *((0, 0) if parents is None else (parents.data_ptr(), parents.stride(0))),
-            *((0, 0, 0) if probs is None else (probs.data_ptr(), *probs.stride()[:2])),
-            *(getattr(result, name).data_ptr() for name in VERIFY_FIELDS),
-        )
-        return Walk(nodes, arguments)
-
-    def launch(
+    def verify(
         self,
-        walk: Walk,
-        depth: int,
-        reach: int,
-        layers: int,
-        logits: Tensor,
-        slots: Tensor,
-        bitmask: Tensor | None = None,
-        reference: Tensor | None = None,
+        step: Step[VerifyResult],
+        drafts: Drafts,
+        prepare: PrepareDraw | None,
+        changing: Changing,
     ) -> None:
-        """Decide `reach` positions from `depth` on.
-
-        `logits` is `[B, K + 1, V]`, or `[B, V]` with just those of each row's node.
-        """
-        backend, rows, capacity = self._backend, slots.shape[0], self._capacity
-        masks = None if bitmask is None else bitmask[:, 0]
-        blocks, arguments = backend.row_args(layers, logits, slots, masks, reference)
-        workspace = None
-        if reach > 1:
-            size = workspace_bytes(rows * (reach - 1), capacity.table_width)
-            workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
-            each = blocks_per_row(
-                rows * reach, capacity.vocab_size, logits.itemsize, backend.runtime.multiprocessors
-            )
-            blocks, arguments = rows * reach * each, (*arguments[:-1], each)
-        self.load(logits.dtype)(
-            blocks,
-            *arguments,
-            logits.stride(1) if logits.dim() == 3 else 0,
-            0 if bitmask is None else bitmask.stride(1),
-            0 if workspace is None else workspace.data_ptr(),
-            reach,
-            depth,
-            *walk.arguments,
+        nodes = torch.empty_like(
+            step.slots, dtype=torch.int64, memory_format=torch.contiguous_format
         )
+        walk = self._walk_fields(drafts, step.result) | {"nodes": nodes.data_ptr()}
+        if prepare is None:
+            self._walk_fused(step, drafts, walk, changing)
+            return
+        rows = torch.arange(len(nodes), device=nodes.device)
+        nodes.zero_()
+        for depth in range(drafts.max_depth + 1):
+            at, masks = (rows, nodes.clamp(min=0)), step.token_bitmask
+            edited = prepare(
+                step.but(
+                    logits=step.logits[at],
+                    slots=step.slots.masked_fill(nodes < 0, -1),
+                    token_bitmask=None if masks is None else masks[at],
+                )
+            )
+            fields = self._kernels.row_fields(edited.but(slots=step.slots))
+            arguments = _VERIFY_ARGS.bind(**fields, **walk, depth=depth, reach=1)
+            with changing(step.slots, 1):
+                launch = self._kernels.launcher(VERIFY, "verify", edited.logits.dtype)
+                launch(len(nodes) * arguments.blocks, arguments)
+
+    def _walk_fields(self, drafts: Drafts, result: VerifyResult) -> Fields:
+        """What all the launches of one verification share."""
+        ids, probs, parents = drafts.ids, drafts.probs, drafts.parents
+        addresses = {name: getattr(result, name).data_ptr() for name in RESULT_FIELDS}
+        fields = {
+            "rows": ids.shape[0],
+            "drafts": ids.shape[1],
+            "max_depth": drafts.max_depth,
+            "sequential": self._sequential,
+            "refused": self._refused,
+            "ahead_counters": self._counters.data_ptr(),
+            "wide_ids": ids.itemsize == 8,
+            "ids": ids.data_ptr(),
+            "path": result.path.data_ptr(),
+            "result": RESULT_ARGS.bind(max_logprobs=self._capacity.max_logprobs, **addresses),
+        }
+        if parents is not None:
+            fields.update(
+                wide_parents=parents.itemsize == 8,
+                parents=parents.data_ptr(),
+                parent_stride=parents.stride(0),
+            )
+        if probs is not None:
+            fields.update(
+                probs=probs.data_ptr(),
+                probs_stride=probs.stride(0),
+                probs_node_stride=probs.stride(1),
+            )
+        return fields
+
+    def _walk_fused(
+        self, step: Step[VerifyResult], drafts: Drafts, walk: Fields, changing: Changing
+    ) -> None:
+        rows, depths, masks = step.slots.shape[0], drafts.max_depth + 1, step.token_bitmask
+        launch = self._kernels.launcher(VERIFY, "verify", step.logits.dtype)
+        walk["node_stride"] = step.logits.stride(1)
+        walk["bitmask_node_stride"] = 0 if masks is None else masks.stride(1)
+        first = 0
+        if depths > 1 and drafts.parents is None and rows * depths <= MAX_AHEAD:
+            size = workspace_bytes(rows * (depths - 1), self._capacity.table_width)
+            workspace = torch.empty(size, dtype=torch.uint8, device=step.slots.device)
+            fields = self._kernels.row_fields(step, scans=rows * depths)
+            ahead = _VERIFY_ARGS.bind(
+                **fields, **walk, ahead_workspace=workspace.data_ptr(), reach=depths
+            )
+            with changing(step.slots, 1):  # layers that observe in torch never look ahead
+                launch(rows * depths * ahead.blocks, ahead)
+            if not step.layers & self._sequential:
+                return
+            first = 1
+        arguments = _VERIFY_ARGS.bind(**self._kernels.row_fields(step), **walk, reach=1)
+        for depth in range(first, depths):
+            arguments.depth = depth
+            with changing(step.slots, 1):
+                launch(rows * arguments.blocks, arguments)

@@ -5,6 +5,7 @@
 // A beam's best child stays in its slot, and further children take the slots of beams that have
 // none, so no history is overwritten while it is being copied.
 
+#include "core/result.cuh"
 #include "layers/beam_log_probs.cuh"
 #include "scan/launch.cuh"
 #include "select/draw.cuh"
@@ -348,11 +349,7 @@ KERNEL move_beams(const MoveBeamsArgs args) {
       if (moves) core.cum_log_prob = beam.sum;
       if (!moves && row.running()) core.finish = beam.outcome > 0 ? beam.outcome : kError;
       beam.outcome = kUndecided;
-      static_cast<long long*>(args.token_ids)[index] = row.generated() ? core.last_token : 0;
-      static_cast<int*>(args.num_tokens)[index] = moves;
-      static_cast<int*>(args.finish_reasons)[index] = core.finish;
-      static_cast<float*>(args.log_probs)[index] = moves ? beam.log_prob : 0;
-      static_cast<float*>(args.cum_log_probs)[index] = core.cum_log_prob;
+      Result{args.result}.put(index, row_outcome(row), moves, moves ? beam.log_prob : 0);
     }
   }
   if (warp() == 0 && is_beam(row.state)) store_state();

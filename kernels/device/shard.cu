@@ -5,6 +5,7 @@
 // number, so they agree without another word. A large k or a top-p takes further exchanges, which
 // cuda/exchanges.py lists. Between launches, a row's `Progress` says which one it waits for.
 
+#include "core/result.cuh"
 #include "scan/launch.cuh"
 #include "shard/draw.cuh"
 #include "shard/log_probs.cuh"
@@ -67,25 +68,16 @@ INLINE void post(const ShardArgs& args, const Workspace* workspace, Progress& pr
 // The whole block: advances the slot and writes the row's result.
 INLINE void commit(const ShardArgs& args, const Progress& progress) {
   const Row& row = shared().row;
-  const auto& core = row.state.core;
-  long long index = blockIdx.x, place = index * args.max_logprobs;
+  Result result = {args.result};
   Token token = progress.awaits == kPicks ? read_picks(args) : progress.token;
   bool running = row.running(), drew = running && token.id >= 0 && token.id < args.vocab;
-  TopOutput top = {static_cast<long long*>(args.top_ids) + place,
-                   static_cast<float*>(args.top_log_probs) + place, args.max_logprobs};
+  TopOutput top = result.top(blockIdx.x);
   bool scored = drew && row.plan.logprobs >= 0;
   float log_prob = scored ? read_reports(args, progress, token, top) : 0;
   if (!scored) top.clear_from(0);
   if (drew) advance(token.id, log_prob);
   if (running && !drew) fail();
-  if (threadIdx.x) return;
-  int absent = row.skipped ? kNone : kError;
-  static_cast<int*>(args.finish_reasons)[index] = core.live ? core.finish : absent;
-  static_cast<int*>(args.num_tokens)[index] = drew;
-  static_cast<long long*>(args.token_ids)[index] =
-      core.live && row.generated() ? core.last_token : 0;
-  static_cast<float*>(args.cum_log_probs)[index] = core.live ? core.cum_log_prob : 0;
-  static_cast<float*>(args.log_probs)[index] = log_prob;
+  if (threadIdx.x == 0) result.put(blockIdx.x, row_outcome(row), drew, log_prob);
 }
 
 // The whole block: reads the exchange that has ended, and prepares the next one.

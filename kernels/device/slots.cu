@@ -125,5 +125,5 @@ KERNEL release(const SlotArgs args) {
 KERNEL put_slots(const PutArgs args) {
   await_predecessor();
   for (int i = threadIdx.x; i < args.count; i += kThreads)
-    static_cast<int*>(args.target)[i] = reinterpret_cast<const int*>(args.values)[i];
+    static_cast<int*>(args.target)[i] = args.values[i];
 }

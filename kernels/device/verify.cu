@@ -7,6 +7,7 @@
 // history, other blocks decide its later positions at the same time, as if all drafts before were
 // accepted, and the block that finishes last adds the tokens for which that came true.
 
+#include "core/result.cuh"
 #include "scan/launch.cuh"
 #include "select/log_probs.cuh"
 #include "select/residual.cuh"
@@ -35,28 +36,19 @@ INLINE int find_child(const VerifyArgs& args, long long index, int node, int tok
 }
 
 INLINE bool looks_ahead(const VerifyArgs& args, const Row& row) {
-  bool resets_p = (row.state.top_p.log2_decay < 0) & (row.state.top_p.reset_id >= 0);
-  return !(row.state.core.uses & args.sequential) & !resets_p;
+  return !needs_history(row, args.sequential);
 }
 
-// A row's part of the result.
+// A row's places in the result.
 struct Outputs {
-  const VerifyArgs& args;
+  Result result;
   long long first;
 
   INLINE Outputs(const VerifyArgs& args, long long index)
-      : args(args), first(index * (args.drafts + 1)) {}
-  INLINE long long& token(int depth) const {
-    return static_cast<long long*>(args.token_ids)[first + depth];
-  }
-  INLINE float& log_prob(int depth) const {
-    return static_cast<float*>(args.log_probs)[first + depth];
-  }
-  INLINE TopOutput top(int depth) const {
-    long long place = (first + depth) * args.max_logprobs;
-    return {static_cast<long long*>(args.top_ids) + place,
-            static_cast<float*>(args.top_log_probs) + place, args.max_logprobs};
-  }
+      : result{args.result}, first(index * (args.drafts + 1)) {}
+  INLINE long long& token(int depth) const { return result.token_id(first + depth); }
+  INLINE float& log_prob(int depth) const { return result.log_prob(first + depth); }
+  INLINE TopOutput top(int depth) const { return result.top(first + depth); }
 };
 
 // The whole block: `choose` for a row without filters, but with no draw: unless the choice is
@@ -111,12 +103,9 @@ INLINE void finish_row(const VerifyArgs& args, long long index, int count) {
     if (depth < args.drafts) static_cast<long long*>(args.path)[index * args.drafts + depth] = -1;
   }
   if (threadIdx.x == 0) {
-    const auto& core = row.state.core;
-    static_cast<int*>(args.num_tokens)[index] = count;
-    static_cast<int*>(args.finish_reasons)[index] = core.live     ? core.finish
-                                                    : row.skipped ? kNone
-                                                                  : kError;
-    static_cast<float*>(args.cum_log_probs)[index] = core.live ? core.cum_log_prob : 0;
+    Outcome outcome = row_outcome(row);
+    outputs.result.num_tokens(index) = count;
+    outputs.result.finish_reason(index) = outcome.finish, outputs.result.sum(index) = outcome.sum;
   }
 }
 

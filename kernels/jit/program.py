@@ -1,8 +1,9 @@
-"""Joins the CUDA sources and a list of layers into one program."""
+"""Joins CUDA files and a list of layers into one source, which needs no header."""
 
 import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -10,15 +11,14 @@ from typing import NamedTuple
 import torch
 
 from decoding.kernels import protocol
-from decoding.kernels.layout import STATE_BYTES, Layout, Struct
-from decoding.kernels.protocol import Change, LogprobsMode, Part, Route, Stage
+from decoding.kernels.layout import Layout, Struct
+from decoding.kernels.protocol import EDITING, TILE, Change, LayerSpec, LogprobsMode, Route, Stage
 from decoding.philox import Purpose
 from decoding.result import FinishReason
 
-TILE = 256
 THREADS = 512
 RESIDENT_BLOCKS = 2  # per multiprocessor, which leaves a thread 64 registers
-DTYPES = {torch.float32: "kFloat32", torch.float16: "kFloat16", torch.bfloat16: "kBFloat16"}
+_DTYPES = {torch.float32: "kFloat32", torch.float16: "kFloat16", torch.bfloat16: "kBFloat16"}
 
 DEVICE_FOLDER = Path(__file__).parents[1] / "device"
 INTRINSICS = '#include "platform/intrinsics.cuh"\n'
@@ -35,11 +35,20 @@ class Program(NamedTuple):
     options: tuple[str, ...] = ()
 
 
-class LogitsSource(NamedTuple):
-    """A header, and its namespace with the functions that read logits: see scan/source.cuh."""
+@dataclass(frozen=True, eq=False)
+class KernelFile:
+    """A `.cu` file, and what the host declares for it."""
 
-    header: str = "scan/load.cuh"
-    namespace: str = "whole_row"
+    path: str
+    kernels: Mapping[str, Struct]
+    """Each kernel's one argument."""
+    structs: Sequence[Struct] = ()
+    """Further structs that the host and the file share."""
+    constants: Mapping[str, float] = field(default_factory=dict)
+    logits_source: tuple[str, str] = "scan/load.cuh", "whole_row"
+    """A header, and its namespace with the functions that read logits: see scan/source.cuh."""
+    more_shared_bytes: int = 0
+    """What follows `Shared` in shared memory."""
 
 
 def named(name: str, text: str, line: int = 1) -> str:
@@ -76,29 +85,37 @@ def inline(name: str, generated: Mapping[str, str], seen: set[str]) -> str:
     return "".join(parts)
 
 
-def _enum(members: type[IntEnum]) -> str:
-    names = (f"k{member.name.title().replace('_', '')} = {member.value}" for member in members)
-    return f"enum : int {{ {', '.join(names)} }};\n"
+def enumerators(members: type[IntEnum], suffix: str = "") -> dict[str, int]:
+    """The constants that stand for an enum's members: `END_ID` is `kEndId`."""
+    return {f"k{each.name.title().replace('_', '')}{suffix}": each.value for each in members}
 
 
-def _layer_lists(layers: Sequence[Part]) -> str:
-    def macro(name: str, stages: Sequence[Stage]) -> str:
+def _constants(values: Mapping[str, float]) -> str:
+    return "".join(
+        f"constexpr {type(x).__name__} {name} = {str(x).lower()};\n" for name, x in values.items()
+    )
+
+
+def _layer_lists(layers: Sequence[LayerSpec], wide: bool) -> str:
+    """The macros that call their argument for each layer, and the sets of layers."""
+
+    def macro(name: str, stages: Iterable[Stage]) -> str:
         calls = (
-            f"X({layer._bit.bit_length() - 1}, {layer._name}, {layer._name + '::Fused' if getattr(layer, '_user_code', None) else type(layer).__name__})"
-            for layer in layers
-            if layer.stage in stages
+            f"X({x.bit.bit_length() - 1}, {x.name}, {x.struct})"
+            for x in layers
+            if x.stage in stages
         )
         return f"#define {name}(X) {' '.join(calls)}\n"
 
-    def bits(name: str, stages: Sequence[Stage]) -> str:
-        mask = sum(layer._bit for layer in layers if layer.stage in stages)
-        return f"constexpr LayerBits {name} = {mask};\n"
+    def bits(name: str, stages: Iterable[Stage]) -> str:
+        return f"constexpr LayerBits {name} = {sum(x.bit for x in layers if x.stage in stages)};\n"
 
     return (
-        macro("LAYERS", list(Stage))
+        f"using LayerBits = {'unsigned long long' if wide else 'unsigned'};\n"
+        + macro("LAYERS", list(Stage))
         + macro("EDIT_LAYERS", [Stage.PENALTY, Stage.EDIT])
         + macro("MASK_LAYERS", [Stage.MASK])
-        + bits("kEditingLayers", [Stage.PENALTY, Stage.EDIT, Stage.MASK])
+        + bits("kEditingLayers", EDITING)
         + bits("kMaskLayers", [Stage.MASK])
         + bits("kEarlyLayers", [Stage.EARLY_FILTER])
         + bits("kLateLayers", [Stage.LATE_FILTER])
@@ -106,48 +123,52 @@ def _layer_lists(layers: Sequence[Part]) -> str:
 
 
 def assemble(
-    kernels: str,
-    structs: Iterable[Struct],
+    file: KernelFile,
     layout: Layout,
-    layers: Sequence[Part],
+    layers: Sequence[LayerSpec],
     table_width: int,
     dtype: torch.dtype,
     from_probs: bool = False,
-    constants: str = "",
-    source: LogitsSource = LogitsSource(),  # noqa: B008
 ) -> Program:
-    """The program whose kernels are in the file `kernels`, and take `structs`.
+    """The program of a file's kernels, with the hooks of those of `layers` that have any.
 
     It is specialised on what is fixed for a decoder, and on nothing that a request chooses.
     """
-    codes = {layer._name: layer._device_code() for layer in layers}
-    layers = sorted((x for x in layers if codes[x._name]), key=lambda layer: layer.stage)
-
-    def code(edits: bool) -> str:
-        chosen = (codes[x._name] or "" for x in layers if (x.stage <= Stage.MASK) == edits)
-        return "".join(dict.fromkeys(chosen))  # layers may share a file
-
+    layers = sorted((layer for layer in layers if layer.struct), key=lambda layer: layer.stage)
     tiles = -(-table_width // (TILE * THREADS)) * THREADS
-    shared_bytes = 16384 + 2688 + 10 * tiles  # `Shared` asserts that it fits
-    header = f"""
-enum : int {{ {", ".join(DTYPES.values())} }};
-using LayerBits = unsigned;
-constexpr int kDtype = {DTYPES[dtype]};
-constexpr bool kFromProbs = {str(from_probs).lower()};
-constexpr int kThreads = {THREADS}, kResidentBlocks = {RESIDENT_BLOCKS};
-constexpr int kTableWidth = {table_width};
-constexpr int kSharedBytes = {shared_bytes}, kStateBytes = {STATE_BYTES};
-constexpr int kRewindWindow = {protocol.REWIND_WINDOW}, kAttempts = {protocol.ATTEMPTS};
-constexpr float kRejectFrom = {protocol.REJECT_FROM}, kShiftFrom = {protocol.SHIFT_FROM};
-"""
-    header += "".join(map(_enum, (FinishReason, LogprobsMode, Route, Change, Purpose)))
-    header += "".join(struct.source for struct in structs) + layout.source() + _layer_lists(layers)
-    generated = {
-        "generated/program.cu": include("generated/config.cuh") + include(kernels),
-        "generated/config.cuh": constants + header,
-        "generated/source.cuh": f"{include(source.header)}#define LOGITS_SOURCE {source.namespace}",
-        "generated/editing_layers.cuh": code(edits=True),
-        "generated/layers.cuh": include("generated/editing_layers.cuh") + code(edits=False),
+    shared_bytes = 16384 + 2176 + layout.state_stride + 10 * tiles  # `Shared` asserts that it fits
+    constants = {
+        **{name: place for place, name in enumerate(_DTYPES.values())},
+        "kDtype": list(_DTYPES).index(dtype),
+        "kFromProbs": bool(from_probs),
+        "kThreads": THREADS,
+        "kResidentBlocks": RESIDENT_BLOCKS,
+        "kTableWidth": table_width,
+        "kSharedBytes": shared_bytes,
+        "kStateBytes": layout.state_stride,
+        "kMaxCandidates": protocol.MAX_CANDIDATES,
+        "kRewindWindow": protocol.REWIND_WINDOW,
+        "kAttempts": protocol.ATTEMPTS,
+        "kRejectFrom": protocol.REJECT_FROM,
+        "kShiftFrom": protocol.SHIFT_FROM,
+        **file.constants,
     }
-    options = ("--fmad=false",) * any(getattr(x, "_user_code", None) for x in layers)
-    return Program(inline("generated/program.cu", generated, set()), shared_bytes, options)
+    for members in (FinishReason, LogprobsMode, Route, Change, Purpose):
+        constants |= enumerators(members)
+    structs = (each for struct in (*file.kernels.values(), *file.structs) for each in struct.needs)
+    wide = layout.sections["core"].fields["uses"][0] is torch.int64
+    config = _constants(constants) + "".join(struct.source for struct in dict.fromkeys(structs))
+    header, namespace = file.logits_source
+    generated = {
+        "generated/program.cu": include("generated/config.cuh") + include(file.path),
+        "generated/config.cuh": config + layout.source() + _layer_lists(layers, wide),
+        "generated/source.cuh": f"{include(header)}#define LOGITS_SOURCE {namespace}",
+        # The scan includes the first, so those layers cannot build on the selection.
+        "generated/editing_layers.cuh": "".join(x.header for x in layers if x.stage in EDITING),
+        "generated/layers.cuh": include("generated/editing_layers.cuh")
+        + "".join(x.header for x in layers if x.stage not in EDITING),
+    }
+    # Each inlined copy of a user's edit must round alike.
+    options = () if all(layer.built_in for layer in layers) else ("--fmad=false",)
+    source = inline("generated/program.cu", generated, set())
+    return Program(source, shared_bytes + file.more_shared_bytes, options)

@@ -12,13 +12,12 @@ from torch import Tensor
 from decoding.kernels.jit import program as programs
 from decoding.kernels.jit.compiler import compile_cached
 from decoding.kernels.jit.program import Program
-from decoding.kernels.layout import Struct
 
 
 class Launcher(Protocol):
-    """Launches one kernel, with the fields of its one struct argument. Not for two threads."""
+    """Launches one kernel, with its one argument from `Struct.bind`. Not for two threads."""
 
-    def __call__(self, blocks: int, *values: object) -> None: ...
+    def __call__(self, blocks: int, arguments: Any) -> None: ...
 
 
 class Runtime(Protocol):
@@ -26,7 +25,7 @@ class Runtime(Protocol):
 
     multiprocessors: int
 
-    def launcher(self, program: Program, kernel: str, arguments: Struct) -> Launcher: ...
+    def launcher(self, program: Program, kernel: str) -> Launcher: ...
 
     def staging(self, size: int) -> Tensor:
         """Host bytes that can be copied to the device without synchronising."""
@@ -94,21 +93,19 @@ class Gpu:
             config.attrs, config.numAttrs = [overlap], 1
         return config
 
-    def launcher(self, program: Program, kernel: str, arguments: Struct) -> Launcher:
+    def launcher(self, program: Program, kernel: str) -> Launcher:
         driver, index, context = self._driver, self.index, int(self._context)
         function = self._function(program, kernel)
         config = self._configuration(program.shared_bytes)
-        # The driver's list of argument addresses, and then the one argument that it points to.
-        buffer = (ctypes.c_uint64 * (1 + arguments.size // 8))()
-        address = ctypes.addressof(buffer)
-        buffer[0] = address + 8
-        pack_into, current_stream = arguments.pack_into, torch._C._cuda_getCurrentRawStream
+        addresses = (ctypes.c_void_p * 1)()  # the driver takes a list of the arguments' addresses
+        address, address_of = ctypes.addressof(addresses), ctypes.addressof
+        current_stream = torch._C._cuda_getCurrentRawStream
         launch_kernel, current_context = driver.cuLaunchKernelEx, driver.cuCtxGetCurrent
         last_stream = None
 
-        def launch(blocks: int, *values: object) -> None:
+        def launch(blocks: int, arguments: Any) -> None:
             nonlocal last_stream
-            pack_into(buffer, 8, *values)
+            addresses[0] = address_of(arguments)
             config.gridDimX = blocks
             if (stream := current_stream(index)) != last_stream:
                 config.hStream, last_stream = driver.CUstream(stream), stream

@@ -6,24 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.backend import TorchBackend
-from decoding.kernels.portable.draw import make_certain, ranked, row_numbers, take
+from decoding.kernels.interfaces import BeamLayers
+from decoding.kernels.portable.draw import ranked, row_numbers, take
+from decoding.kernels.portable.rules import length_score
+from decoding.kernels.portable.sequences import TorchSequences
+from decoding.kernels.protocol import Changing, EditInPlace, Step
 from decoding.kernels.storage import Views
-from decoding.result import FinishReason
-
-
-def log_softmax_(z: Tensor) -> None:
-    """In a row with +inf the lowest such id takes all, and a row of -inf stays as it is."""
-    top = z.amax(1, keepdim=True)
-    if len(rows := row_numbers(top[:, 0] == math.inf)):
-        make_certain(z, rows, z[rows].argmax(1))
-    z -= top.masked_fill(top.isinf(), 0)
-    z -= z.exp().sum(1, keepdim=True).clamp_(min=1).log_()
-
-
-def length_score(sums: Tensor, n: int, length_penalty: Tensor) -> Tensor:
-    """The scores of sequences of n generated tokens."""
-    return torch.where(sums == 0, 0, sums / n**length_penalty)
+from decoding.result import DecodeResult, FinishReason
 
 
 class Moves(NamedTuple):
@@ -43,11 +32,11 @@ class _Offers(NamedTuple):
     reasons: Tensor
 
 
-class TorchBeams:
+class _Selection:
     """Chooses the next beams, and keeps the finished sequences."""
 
-    def __init__(self, backend: TorchBackend, state: Views) -> None:
-        self._backend, self._storage, self._state = backend, backend.storage, state
+    def __init__(self, sequences: TorchSequences, state: Views) -> None:
+        self._sequences, self._storage, self._state = sequences, sequences.storage, state
 
     def select(self, z: Tensor, slots: Tensor) -> Moves:
         """Decide a step from edited log-probs. `slots` holds the spare one for all but beams."""
@@ -85,7 +74,7 @@ class TorchBeams:
         ends, reasons = storage.core.length[slots], []
         for column in tokens.T:
             storage.tokens[slots, ends] = column.int()
-            reasons.append(self._backend._finish_reasons(slots, ends[:, None] + 1))
+            reasons.append(self._sequences.finish_reasons(slots, ends[:, None] + 1))
         return _Offers(tokens, log_probs, torch.cat(reasons, 1))
 
     def _search(self, slots: Tensor, offers: _Offers, moves: Moves) -> int:
@@ -149,3 +138,54 @@ def _assign_slots(parents: list[int], width: int) -> Tensor:
     new_ranks = {parent: rank for rank, parent in reversed(list(enumerate(parents)))}
     others = iter(sorted(set(range(width)) - set(new_ranks.values())))
     return torch.tensor([new_ranks[p] if p in new_ranks else next(others) for p in range(width)])
+
+
+class TorchBeams:
+    """A beam step."""
+
+    def __init__(self, sequences: TorchSequences) -> None:
+        self._sequences, self._storage = sequences, sequences.storage
+
+    def set_aside(self, step: Step[DecodeResult], beams: BeamLayers, fused: bool) -> Tensor:
+        return self._storage.only(step.slots, beams.search, users=False)
+
+    def step(
+        self,
+        step: Step[DecodeResult],
+        beams: BeamLayers,
+        edit: EditInPlace | None,
+        changing: Changing,
+    ) -> None:
+        storage, result = self._storage, step.result
+        assert edit and result.parents is not None
+        slots = storage.only(step.slots, beams.search)
+        step = step.but(slots=slots).on_a_copy(storage.capacity.vocab_size)
+        edit(step)
+        index, mine = storage.index(slots), slots >= 0
+        moves = _Selection(self._sequences, beams.state).select(step.logits, index)
+        if (moving := moves.tokens >= 0).any():
+            self._move(index[moving], index[moves.parents[moving]], moves.tokens[moving], changing)
+            storage.core.cum_log_prob[index[moving]] = moves.sums[moving]
+        for name, values in storage.outcome(slots[mine])._asdict().items():
+            getattr(result, name)[mine] = values.to(getattr(result, name).dtype)
+        result.num_tokens[mine] = moving[mine].int()
+        result.log_probs[mine] = moves.log_probs[mine]
+        result.parents.copy_(moves.parents)
+
+    def _move(self, slots: Tensor, parents: Tensor, tokens: Tensor, changing: Changing) -> None:
+        """Rewind each beam to where it parts from its parent, and append the rest and a token."""
+        storage, core = self._storage, self._storage.core
+        lengths = core.length[slots, None].long()
+        steps = torch.arange(int(lengths.max()) + 1, device=slots.device)
+        sequences = storage.tokens[parents, : len(steps)].long()
+        differ = (sequences != storage.tokens[slots, : len(steps)]) | (steps >= lengths)
+        common = (differ & (steps >= core.prompt_length[slots, None])).byte().argmax(1, True)
+        sequences.scatter_(1, lengths, tokens[:, None])
+        counts = (lengths - common)[:, 0]
+        positions = common + steps[: int(counts.max()) + 1]
+        rest = sequences.gather(1, positions.minimum(lengths)).masked_fill_(positions > lengths, -1)
+        if (parted := counts > 0).any():
+            with changing(slots[parted], rest.shape[1] - 1, taken_back=True):
+                self._sequences.rewind(slots[parted], counts[parted])
+        with changing(slots, rest.shape[1]):
+            self._sequences.append(slots, rest)

@@ -117,6 +117,21 @@ def weights(z: Tensor) -> Tensor:
     return (z - z.amax(1, keepdim=True)).exp_()
 
 
+def probabilities(z: Tensor) -> Tensor:
+    weight = weights(z)
+    return weight.div_(weight.sum(1, keepdim=True, dtype=torch.float64).to(weight.dtype))
+
+
+def to_logits(given: Tensor, from_probs: bool) -> Tensor:
+    """In float32, or in float64 for probabilities, of which several may share a float32 log."""
+    return given.double().log_() if from_probs else given.float()
+
+
+def _tries_rejection(row: _Row) -> bool:
+    """Whether a row with a top-p and no k starts with rejection attempts: see draw.cuh."""
+    return not row.late and row.p >= REJECT_FROM
+
+
 def _invert(cdf: Tensor, u: list[float]) -> Tensor:
     """`[n, 1]`: the first column at which each cumulative sum passes the share `u` of its total."""
     return torch.searchsorted(cdf, _column(u, cdf) * cdf[:, -1:], right=True)
@@ -251,7 +266,7 @@ def choose(z: Tensor, plan: Plan, filter_late: LateFilters = lambda z, rows: Non
             tokens[number] = token
         if final := [row.number for row in certain if row.needs_final]:
             make_certain(z, final, [tokens[number] for number in final])
-    if tried := [row for row in nucleus if not row.late and row.p >= REJECT_FROM]:
+    if tried := [row for row in nucleus if _tries_rejection(row)]:
         _attempt_top_p(take(z, _numbers(tried)), tried, tokens)
     nucleus = [row for row in nucleus if tokens[row.number] < 0 or row.needs_final]
     for group in (*_top_p_candidates(z, nucleus), *_top_k_candidates(z, with_k)):

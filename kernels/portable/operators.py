@@ -1,4 +1,4 @@
-"""The stateless operators in torch: the counterpart of kernels/cuda_operators.py."""
+"""The stateless operators in torch: this module implements `Operators`."""
 
 import math
 from collections.abc import Iterator
@@ -6,15 +6,33 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from decoding.kernels.cuda.operator_programs import Column
-from decoding.kernels.cuda.operators import DEFAULTS, Columns, History, Options, Outputs, is_single
-from decoding.kernels.portable import draw as torch_draw
-from decoding.kernels.portable.backend import ban_
-from decoding.kernels.portable.draw import choose, make_certain, row_numbers, take, weights
+from decoding.kernels.operators import (
+    DEFAULTS,
+    Column,
+    Columns,
+    History,
+    Options,
+    Outputs,
+    is_single,
+)
+from decoding.kernels.portable import draw
+from decoding.kernels.portable.draw import (
+    choose,
+    make_certain,
+    probabilities,
+    row_numbers,
+    take,
+    to_logits,
+)
+from decoding.kernels.portable.rules import (
+    ban_,
+    divide_,
+    has_top_k,
+    is_greedy,
+    keep_min_p,
+    repeat_penalty,
+)
 from decoding.kernels.protocol import TINY, LogprobsMode, Plan
-from decoding.layers.min_p import keep_min_p
-from decoding.layers.penalty import repeat_penalty
-from decoding.layers.temperature import divide_
 from decoding.philox import signed, split_seed
 
 _LOGITS_AT_ONCE = 1 << 21  # bounds the temporaries
@@ -51,13 +69,14 @@ def _positive_or_one(values: Tensor) -> Tensor:
     return torch.where(values > 0, values.clamp(min=TINY), 1)
 
 
-def _penalize_(z: Tensor, source: Tensor, ids: Tensor, listed: Tensor, penalty: Tensor) -> None:
-    """Give the listed ids in `z` the penalised values of `source`, so each counts once."""
-    rows, places = (listed & (ids >= 0) & (ids < z.shape[1])).nonzero(as_tuple=True)
+def _penalize_(z: Tensor, source: Tensor, ids: Tensor, counted: Tensor, penalty: Tensor) -> None:
+    """Give the counted ids in `z` the penalised values of `source`, so each counts once."""
+    rows, places = (counted & (ids >= 0) & (ids < z.shape[1])).nonzero(as_tuple=True)
     ids = ids[rows, places].long()
     z[rows, ids] = repeat_penalty(source[rows, ids].float(), penalty[rows]).to(z.dtype)
 
 
+@torch.no_grad()
 def penalize_once(ids: Tensor, logits: Tensor, penalty: Tensor | float, out: Tensor) -> None:
     penalty = _cells({Column.PENALTY: penalty}, logits)[Column.PENALTY]
     penalty = torch.where(_is_penalty(penalty), penalty, math.nan)
@@ -67,8 +86,8 @@ def penalize_once(ids: Tensor, logits: Tensor, penalty: Tensor | float, out: Ten
 def _plan(cells: Cells, vocab: int, options: Options) -> Plan:
     k, p = cells[Column.TOP_K], cells[Column.TOP_P]
     plan = Plan(cells[Column.SEED].tolist(), cells[Column.POSITION].tolist()).turn_off(k.device)
-    greedy = (cells[Column.TEMPERATURE] == 0) | ((p == 0) & ((k <= 0) | options.zero_p_is_greedy))
-    plan.top_k = torch.where(greedy, 1, k * ((k > 0) & (k < vocab))).int()
+    greedy = is_greedy(cells[Column.TEMPERATURE], k, p) | ((p == 0) & options.zero_p_is_greedy)
+    plan.top_k = torch.where(greedy, 1, k * has_top_k(k, vocab)).int()
     plan.top_p = _positive_or_one(p)
     plan.clipped = plan.clipped | options.clipped
     plan.late = (cells[Column.THRESHOLD] > 0) | ((cells[Column.MIN_P] > 0) & options.min_p_last)
@@ -116,8 +135,7 @@ def _sample_rows(
     rows: Tensor,
     history: tuple[Tensor, Tensor] | None,
 ) -> None:
-    # Distinct float32 probabilities may share a float32 logarithm.
-    raw = given.double().log_() if options.from_probs else given.float()
+    raw = to_logits(given, options.from_probs)
     z, mode = raw.clone(), options.logprobs_mode if options.logprobs >= 0 else None
     if history is not None:
         _penalize_(z, raw, *history, cells[Column.PENALTY])
@@ -134,17 +152,16 @@ def _sample_rows(
     rows, tokens = rows[drew], tokens[drew]
     out.token_ids[rows], out.valid[rows] = tokens, True
     if out.probs is not None:
-        weight = weights(take(z, drew))
-        mass = weight.sum(1, keepdim=True, dtype=torch.float64)
-        out.probs[rows] = weight.div_(mass.to(weight.dtype)).float()
+        out.probs[rows] = probabilities(take(z, drew)).float()
     if out.log_probs is not None:
-        out.log_probs[rows], *top = torch_draw.score(take(scored, drew), tokens, options.logprobs)
+        out.log_probs[rows], *top = draw.score(take(scored, drew), tokens, options.logprobs)
         if out.top_ids is not None and out.top_log_probs is not None:
             _put_top(top[0], top[1], rows, out.top_ids, out.top_log_probs)
 
 
+@torch.no_grad()
 def sample(
-    logits: Tensor, columns: Columns, options: Options, out: Outputs, history: History | None = None
+    logits: Tensor, columns: Columns, options: Options, out: Outputs, history: History | None
 ) -> None:
     cells = _cells(columns, logits)
     if is_single(columns.get(Column.SEED, 0)):
@@ -168,6 +185,7 @@ def sample(
         _sample_rows(take(logits, rows), part, options, out, rows, seen)
 
 
+@torch.no_grad()
 def score(logits: Tensor, columns: Columns, out: tuple[Tensor, ...]) -> None:
     log_probs, ranks, top_ids, top_log_probs = out
     cells, vocab = _cells(columns, logits), logits.shape[1]
@@ -183,12 +201,13 @@ def score(logits: Tensor, columns: Columns, out: tuple[Tensor, ...]) -> None:
         )
         before = torch.where(ahead, z >= value, z > value).count_nonzero(1)
         divide_(z, _positive_or_one(temperature[rows, None]))
-        chosen, *top = torch_draw.score(z, ids, top_ids.shape[1])
+        chosen, *top = draw.score(z, ids, top_ids.shape[1])
         _put_top(top[0], top[1], rows, top_ids, top_log_probs)
         known = ids == tokens[rows]
         log_probs[rows[known]], ranks[rows[known]] = chosen[known], before[known] + 1
 
 
+@torch.no_grad()
 def score_gradient(
     logits: Tensor, tokens: Tensor, temperature: Tensor | float, gradient: Tensor
 ) -> Tensor:

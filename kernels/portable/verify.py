@@ -1,35 +1,35 @@
-"""The verification of drafts in torch: the counterpart of residual.cuh, with the same draws."""
+"""The verification of drafts in torch: the counterpart of verify.cu, with the same draws."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.backend import TorchBackend
-from decoding.kernels.portable.draw import weights
-from decoding.kernels.protocol import Part, Plan
-from decoding.kernels.storage import Storage
+from decoding.kernels.portable.draw import row_numbers, weights
+from decoding.kernels.portable.step import Redraw, TorchStep
+from decoding.kernels.protocol import (
+    RESIDUAL_ATTEMPTS,
+    Changing,
+    Drafts,
+    DrawOptions,
+    LayerSpec,
+    Plan,
+    PrepareDraw,
+    Step,
+)
 from decoding.philox import Purpose, uniforms
+from decoding.result import DecodeResult, FinishReason, VerifyResult
 
-RESIDUAL_ATTEMPTS = 128
-"""How many tokens are tried, the draft included, before the residual is summed."""
+_PER_TOKEN = "log_probs", "top_ids", "top_log_probs"
 
 
-class Drafts(NamedTuple):
-    """Checked drafts, on the device."""
-
-    ids: Tensor  # int32 or int64 [B, K], contiguous
-    probs: Tensor | None  # float32 [B, K, >= V]
-    parents: Tensor | None  # int32 or int64 [B, K]; None for a chain
-    max_depth: int
-
-    def children(self, rows: Tensor, nodes: Tensor, tokens: Tensor) -> Tensor:
-        """For each of these rows, the first draft that follows its node and is its token, or -1."""
-        chain = torch.arange(self.ids.shape[1], device=rows.device) - 1
-        parents = chain if self.parents is None else self.parents[rows]
-        matches = (self.ids[rows] == tokens[:, None]) & (parents == nodes[:, None] - 1)
-        return torch.where(matches.any(1), matches.byte().argmax(1), -1)
+def _children(drafts: Drafts, rows: Tensor, nodes: Tensor, tokens: Tensor) -> Tensor:
+    """For each of these rows, the first draft that follows its node and is its token, or -1."""
+    chain = torch.arange(drafts.ids.shape[1], device=rows.device) - 1
+    parents = chain if drafts.parents is None else drafts.parents[rows]
+    matches = (drafts.ids[rows] == tokens[:, None]) & (parents == nodes[:, None] - 1)
+    return torch.where(matches.any(1), matches.byte().argmax(1), -1)
 
 
 def _find(cdf: Tensor, u: float) -> int:
@@ -61,23 +61,66 @@ def accept_or_resample(weight: Tensor, draft: int, q: Tensor, seed: int, positio
     )
 
 
-class RejectionSampler(TorchBackend):
-    """Draws by rejection, for running slots that each have a draft (or -1) and its q (or None)."""
+def _by_rejection(drafts: Drafts, probs: Tensor, rows: Tensor, depth: int) -> Redraw:
+    """Replaces the plain draws of these rows at this depth."""
+    ids = torch.nn.functional.pad(drafts.ids, (0, 1), value=-1)[rows, depth].tolist()
 
-    def __init__(
-        self, storage: Storage, layers: Sequence[Part], drafts: Sequence[tuple[int, Tensor | None]]
+    def redraw(z: Tensor, plan: Plan, tokens: Tensor) -> None:
+        for i, (row, draft) in enumerate(zip(rows.tolist(), ids, strict=True)):
+            if tokens[i] >= 0:
+                q = probs[row, depth] if draft >= 0 else z.new_zeros(1).expand(z.shape[1])
+                stream = plan.seeds[i], plan.positions[i]
+                tokens[i] = accept_or_resample(weights(z[i, None])[0], draft, q, *stream)
+
+    return redraw
+
+
+class TorchVerifier:
+    """Takes an ordinary step at each depth, with the rows that have accepted all drafts so far."""
+
+    def __init__(self, step: TorchStep, layers: Sequence[LayerSpec]) -> None:
+        self._draw, self._storage = step.draw, step.storage
+        self._refused = sum(layer.bit for layer in layers if layer.steps_apart)
+
+    def verify(
+        self,
+        step: Step[VerifyResult],
+        drafts: Drafts,
+        prepare: PrepareDraw | None,
+        changing: Changing,
     ) -> None:
-        super().__init__(storage, layers)
-        self._drafts = drafts
-
-    def choose(self, layers: int, z: Tensor, slots: Tensor, plan: Plan) -> Tensor:
-        plan.needs_final = torch.ones_like(plan.needs_final)
-        tokens = super().choose(layers, z, slots, plan)
-        nothing = z.new_zeros(1).expand(z.shape[1])
-        for row, (draft, q) in enumerate(self._drafts):
-            if tokens[row] >= 0:
-                weight, stream = weights(z[row, None])[0], (plan.seeds[row], plan.positions[row])
-                tokens[row] = accept_or_resample(
-                    weight, draft, nothing if q is None else q, *stream
-                )
-        return tokens
+        assert prepare
+        storage, result, masks = self._storage, step.result, step.token_bitmask
+        index = storage.index(step.slots)
+        for tensor in (result.token_ids, result.top_ids, result.path):
+            tensor.fill_(-1)
+        result.log_probs.zero_()
+        result.top_log_probs.fill_(-math.inf)
+        refused = storage.running(index) & storage.using(index, self._refused)
+        storage.core.finish[index[refused]] = int(FinishReason.ERROR)
+        rows = row_numbers(storage.running(index))
+        nodes = torch.zeros_like(rows)
+        for depth in range(drafts.max_depth + 1):
+            if not len(rows):
+                break
+            drawn = DecodeResult(len(rows), storage.capacity.max_logprobs, storage.device)
+            mask = None if masks is None else masks[rows, nodes]
+            edited = prepare(Step(step.layers, step.logits[rows, nodes], index[rows], mask, drawn))
+            redraw = (
+                None if drafts.probs is None else _by_rejection(drafts, drafts.probs, rows, depth)
+            )
+            with changing(edited.slots, 1):
+                self._draw(edited, DrawOptions(), redraw)
+            drew = drawn.num_tokens > 0
+            result.token_ids[rows, depth] = torch.where(drew, drawn.token_ids, -1)
+            for name in _PER_TOKEN:
+                getattr(result, name)[rows, depth] = getattr(drawn, name)
+            if depth < drafts.max_depth:
+                children = torch.where(drew, _children(drafts, rows, nodes, drawn.token_ids), -1)
+                result.path[rows, depth] = children
+                goes_on = (children >= 0) & (drawn.finish_reasons == 0)
+                rows, nodes = rows[goes_on], children[goes_on] + 1
+        outcome = storage.outcome(step.slots)
+        result.num_tokens.copy_((result.token_ids >= 0).sum(1))
+        result.finish_reasons.copy_(outcome.finish_reasons)
+        result.cum_log_probs.copy_(outcome.cum_log_probs)

@@ -1,16 +1,15 @@
 """The host's record of which slots make up each beam search."""
 
 import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from decoding.capacity import Capacity
 from decoding.layers.core import inputs
-from decoding.layers.core.inputs import BatchSlots, TokenLists
-from decoding.params import INT32_MAX, SamplingParams
+from decoding.layers.core.inputs import BatchSlots
+from decoding.layers.core.requests import Admission
+from decoding.params import INT32_MAX
 
 
 class Group(NamedTuple):
@@ -24,8 +23,8 @@ class Group(NamedTuple):
 class BeamGroups:
     """Refuses the calls that would split a search, as far as the host can see them."""
 
-    def __init__(self, capacity: Capacity, device: torch.device) -> None:
-        self._capacity, self._device = capacity, device
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._by_slot: dict[int, Group] = {}
         self._numbers = itertools.count()
         self._checked: list[int] | None = None
@@ -33,27 +32,17 @@ class BeamGroups:
     def __contains__(self, slot: int) -> bool:
         return slot in self._by_slot
 
-    def find(
-        self,
-        slots: list[int],
-        params: SamplingParams | Sequence[SamplingParams],
-        prompts: TokenLists | None,
-        outputs: TokenLists | None,
-    ) -> list[Group]:
+    def find(self, admission: Admission) -> list[Group]:
         """The searches among the arguments of a `setup`."""
-        each = params if isinstance(params, Sequence) else [params] * len(slots)
-        inputs.check_count(len(each), "params", len(slots))
-        if not any(isinstance(p, SamplingParams) and p.beam_width > 1 for p in each):
+        slots, each, prompts, outputs = admission
+        if not any(p.beam_width > 1 for p in each):
             return []
-        prompt_rows, output_rows = (
-            inputs.token_rows(rows, name, len(slots), self._capacity, self._device)
-            for name, rows in (("prompts", prompts), ("outputs", outputs))
-        )
-        given, generated = prompt_rows.flat.split(prompt_rows.lengths()), output_rows.lengths()
+        given = prompts.flat.split(prompts.lengths())
+        generated = outputs.lengths() if outputs else []
         groups, start = [], 0
         while start < len(slots):
             first = each[start]
-            width = first.beam_width if isinstance(first, SamplingParams) else 1
+            width = first.beam_width
             part = slice(start, start + width)
             if width > 1:
                 what = f"beam_width={width} takes {width} adjacent entries of batch_slots"

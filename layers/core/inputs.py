@@ -1,22 +1,22 @@
 """Checks of what callers pass in, as far as the host can see it."""
 
 import itertools
+import math
 import operator
 from array import array
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from decoding.capacity import Capacity
-from decoding.kernels.jit.program import DTYPES
+from decoding.kernels.checks import check_integers, check_tensor
 from decoding.kernels.protocol import TokenRows
+from decoding.params import FLOAT32_MAX
 
 BatchSlots = Sequence[int] | Tensor
 TokenLists = Sequence[Sequence[int] | Tensor] | Tensor
-
-_INTEGERS = frozenset((torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8))
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:
@@ -29,52 +29,9 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
     return torch.empty(0, device=device).device
 
 
-def check_dtype(dtype: torch.dtype, name: str = "logits") -> None:
-    if dtype not in DTYPES:
-        raise TypeError(f"{name} must be float32, float16 or bfloat16, not {dtype}")
-
-
-def check_tensor(tensor: Any, name: str, dims: int, device: torch.device) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.dim() != dims:
-        raise ValueError(f"{name} must have {dims} dimensions, not the shape {list(tensor.shape)}")
-    if tensor.device != device:
-        raise ValueError(f"{name} is on the device {tensor.device}, but must be on {device}")
-
-
-def check_integers(tensor: Tensor, name: str) -> None:
-    if tensor.dtype not in _INTEGERS:
-        raise TypeError(f"{name} must hold integers, not the dtype {tensor.dtype}")
-
-
 def check_count(given: int, name: str, slots: int) -> None:
     if given != slots:
         raise ValueError(f"{name} has {given} rows, but batch_slots has {slots}")
-
-
-def check_logits(logits: Tensor, capacity: Capacity, device: torch.device) -> int:
-    """Return the number of rows."""
-    check_tensor(logits, "logits", 2, device)
-    check_dtype(logits.dtype)
-    rows, columns = logits.shape
-    if columns < capacity.vocab_size:
-        raise ValueError(
-            f"logits has the shape {[rows, columns]}, but needs at least "
-            f"vocab_size={capacity.vocab_size} columns"
-        )
-    if rows > capacity.max_rows:
-        capacity.require("max_rows", rows, f"a batch of {rows} rows")
-    return rows
-
-
-def check_bitmask(bitmask: Tensor, rows: int, device: torch.device) -> Tensor:
-    """Return the mask with adjacent words."""
-    check_tensor(bitmask, "token_bitmask", 2, device)
-    if bitmask.dtype != torch.int32:
-        raise TypeError(f"token_bitmask must be int32, not {bitmask.dtype}")
-    check_count(len(bitmask), "token_bitmask", rows)
-    return bitmask if bitmask.stride(1) == 1 else bitmask.contiguous()
 
 
 def integer_list(values: Any, name: str) -> list[int]:
@@ -90,7 +47,7 @@ def integer_list(values: Any, name: str) -> list[int]:
         ) from None
 
 
-def check_slots(slots: list[int], limit: int, live: set[int] | None, may_skip: bool) -> None:
+def check_slots(slots: list[int], limit: int, live: Set[int] | None, may_skip: bool) -> None:
     """Refuse slots that are out of range or repeated, or not among `live` if that is given."""
     distinct = set(slots)
     skipped = slots.count(-1) if may_skip and -1 in distinct else 0
@@ -161,3 +118,39 @@ def token_rows(
         flat = torch.cat(parts) if len(parts) > 1 else parts[0]
     check_ids(flat, name, capacity, device)
     return TokenRows(flat.long().contiguous(), bounds)
+
+
+def new_tokens(
+    tokens: Any, slots: int, capacity: Capacity, device: torch.device
+) -> TokenRows | Tensor:
+    """The argument of `append`, as rows or as an int64 matrix."""
+    if not isinstance(tokens, Tensor):
+        if not hasattr(tokens, "__len__"):
+            raise TypeError(f"tokens must hold a token or a list for each slot, not {tokens!r}")
+        lists = [row if getattr(row, "ndim", hasattr(row, "__len__")) else [row] for row in tokens]
+        return token_rows(lists, "tokens", slots, capacity, device)
+    check_integers(tokens, "tokens")
+    if tokens.dim() not in (1, 2):
+        raise ValueError(f"tokens must have the shape [B] or [B, n], not {list(tokens.shape)}")
+    check_count(len(tokens), "tokens", slots)
+    rows = (tokens if tokens.dim() == 2 else tokens[:, None]).long()
+    if rows.device != device:
+        check_ids(rows.clamp(min=0), "tokens", capacity, device)
+    return rows
+
+
+def sums(
+    given: Sequence[float] | Tensor | None, slots: int, device: torch.device
+) -> list[float] | Tensor:
+    """`cum_log_probs` as numbers, or as a tensor if they are on the device."""
+    if given is None:
+        return [0.0] * slots
+    check_count(len(given), "cum_log_probs", slots)
+    if isinstance(given, Tensor) and not given.is_cpu:
+        check_tensor(given, "cum_log_probs", 1, device)
+        return given.detach().float()
+    values = [float(value) for value in given]
+    for value in values:
+        if value > FLOAT32_MAX or -math.inf < value < -FLOAT32_MAX:
+            raise ValueError(f"cum_log_probs must be sums of log-probs in float32, not {value}")
+    return values

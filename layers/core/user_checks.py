@@ -1,6 +1,5 @@
 """Refuses the mistakes in a user's layer that would otherwise be silent or cryptic."""
 
-import functools
 import inspect
 import operator
 import re
@@ -11,8 +10,7 @@ import torch
 from torch import Tensor
 
 from decoding.kernels.protocol import Stage
-from decoding.layers.core.slots import Slots
-from decoding.params import FLOAT32_MAX, SamplingParams
+from decoding.params import FLOAT32_MAX
 
 if TYPE_CHECKING:
     from decoding.layers.base import BaseSamplingLayer, Values
@@ -67,16 +65,19 @@ def _check_declarations(layer: "BaseSamplingLayer") -> None:
             raise TypeError(f"{name}.{member} has the dtype {dtype}; use one of {_DTYPES}")
 
 
+def refuse_derived(cls: type["BaseSamplingLayer"]) -> None:
+    """Refuse a user's subclass of a built-in layer."""
+    built_in = next((base for base in cls.__mro__ if vars(base).get("_device_header")), cls)
+    if built_in is not cls:
+        raise TypeError(
+            f"{cls.__name__} derives from the built-in {built_in.__name__}, whose kernels would "
+            "ignore its methods; derive it from BaseSamplingLayer"
+        )
+
+
 def check_class(layer: "BaseSamplingLayer") -> None:
     """Check a user's layer that is about to take its place in the slots."""
     cls, name = type(layer), type(layer).__name__
-    if built_in := next((base for base in cls.__mro__ if vars(base).get("_source")), None):
-        raise TypeError(
-            f"{name} derives from the built-in {built_in.__name__}, whose kernels would ignore "
-            "its methods; derive it from BaseSamplingLayer"
-        )
-    if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name) or _KEYWORDS.fullmatch(name):
-        raise ValueError(f"the class name {name!r} must be a C identifier")
     if cls.stage is not Stage.EDIT and (cls.cuda_file or cls.stage is not Stage.EARLY_FILTER):
         raise ValueError(
             f"{name}.stage is {cls.stage!r}; it must be Stage.EDIT, or Stage.EARLY_FILTER for a "
@@ -96,24 +97,31 @@ def check_class(layer: "BaseSamplingLayer") -> None:
     _check_declarations(layer)
 
 
-def join(factory: Callable[..., Any], arguments: tuple[Any, ...], slots: Slots) -> None:
-    """Build one of a decoder's layers, and see that it has joined `slots`."""
+def check_factory(factory: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    """Refuse an entry of a decoder's `layers` that it cannot call with these arguments."""
     if not callable(factory):
         raise TypeError(
             f"layers must hold classes, not an instance of {type(factory).__name__}; to give a "
             "layer arguments, use functools.partial"
         )
     cls = getattr(factory, "func", factory)
-    name, before = getattr(cls, "__name__", repr(cls)), len(slots.layers)
     if isinstance(cls, type) and not hasattr(cls, "_lineup"):
-        raise TypeError(f"the layer {name} must derive from BaseSamplingLayer")
+        raise TypeError(f"the layer {cls.__name__} must derive from BaseSamplingLayer")
     try:
-        inspect.signature(factory).bind(*arguments, _slots=slots)
+        inspect.signature(factory).bind(*arguments, _slots=None)
     except TypeError as error:
-        raise TypeError(f"{name} cannot be built by a decoder ({error}): {_INIT}") from None
-    layer = factory(*arguments, _slots=slots)
-    if slots.layers[before:] != [layer]:
-        raise TypeError(f"{name} has not joined the decoder: {_INIT}")
+        raise TypeError(
+            f"{_name_of(factory)} cannot be built by a decoder ({error}): {_INIT}"
+        ) from None
+
+
+def not_joined(factory: Callable[..., Any]) -> TypeError:
+    return TypeError(f"{_name_of(factory)} has not joined the decoder: {_INIT}")
+
+
+def _name_of(factory: Callable[..., Any]) -> str:
+    cls = getattr(factory, "func", factory)
+    return getattr(cls, "__name__", repr(cls))
 
 
 def _check_field(owner: str, value: Any, dtype: torch.dtype) -> None:
@@ -127,31 +135,23 @@ def _check_field(owner: str, value: Any, dtype: torch.dtype) -> None:
         raise ValueError(f"{owner} needs a number that fits {dtype}, not {value!r}")
 
 
-def checked_pack(layer: "BaseSamplingLayer") -> Callable[[SamplingParams], "Values"]:
-    """The layer's `pack`, with errors that name the field whose value does not fit."""
-    pack, name, fields = layer.pack, type(layer).__name__, layer.fields
-
-    def checked(params: SamplingParams) -> "Values":
-        if (values := pack(params)) is None:
-            return None
-        if not isinstance(values, Mapping):
-            raise TypeError(f"{name}.pack must return a dict or None, not {type(values).__name__}")
-        plain = {key: x.tolist() if hasattr(x, "tolist") else x for key, x in values.items()}
-        for field in plain.keys() & fields.keys():
-            _check_field(f"{name}.{field}", plain[field], fields[field])
-        return plain
-
-    return checked
+def check_values(layer: "BaseSamplingLayer", values: Any) -> "Values":
+    """What the layer's `pack` has returned, or an error that names the field which does not fit."""
+    name, fields = layer.__class__.__name__, layer.fields
+    if values is None:
+        return None
+    if not isinstance(values, Mapping):
+        raise TypeError(f"{name}.pack must return a dict or None, not {type(values).__name__}")
+    plain = {key: x.tolist() if hasattr(x, "tolist") else x for key, x in values.items()}
+    for field in plain.keys() & fields.keys():
+        _check_field(f"{name}.{field}", plain[field], fields[field])
+    return plain
 
 
-def in_place(method: Callable[[Tensor, Tensor], Any]) -> Callable[[Tensor, Tensor], None]:
-    """`method`, with an error if it returns new logits, which nobody would read."""
-
-    @functools.wraps(method)
-    def checked(logits: Tensor, slots: Tensor) -> None:
-        result = method(logits, slots)
-        memory = logits.untyped_storage().data_ptr()
-        if isinstance(result, Tensor) and result.untyped_storage().data_ptr() != memory:
-            raise TypeError(f"{method.__qualname__} returned new logits; change them in place")
-
-    return checked
+def edit_in_place(method: Callable[[Tensor, Tensor], Any], logits: Tensor, slots: Tensor) -> None:
+    """Call a layer's method, and refuse new logits as its result, which nobody would read."""
+    result = method(logits, slots)
+    memory = logits.untyped_storage().data_ptr()
+    if isinstance(result, Tensor) and result.untyped_storage().data_ptr() != memory:
+        name = getattr(method, "__qualname__", method)
+        raise TypeError(f"{name} returned new logits; change them in place")

@@ -58,8 +58,8 @@ def _check_outline(path: Path, text: str) -> None:
         )
 
 
-def device_code(layer: "BaseSamplingLayer") -> str:
-    """The source of the layer's struct, which calls the functions of its `cuda_file`."""
+def device_code(layer: "BaseSamplingLayer", section: str) -> str:
+    """The source of the struct `{section}::Fused`, which calls the functions of its `cuda_file`."""
     name, path = type(layer).__name__, _locate(type(layer))
     try:
         data = path.read_bytes()
@@ -68,8 +68,7 @@ def device_code(layer: "BaseSamplingLayer") -> str:
     encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     text = re.sub("\r\n?", "\n", data.decode(encoding, errors="replace"))
     _check_outline(path, text)
-    macros = (
-        f"#define USER_NAME {layer._name}\n#define USER_HAS_TABLES {int(bool(layer.tables()))}\n"
-    )
+    has_tables = int(bool(layer.tables()))
+    macros = f"#define USER_NAME {section}\n#define USER_HAS_TABLES {has_tables}\n"
     own = {"generated/user.cuh": program.named(path.as_posix().replace('"', '\\"'), text)}
     return macros + program.inline("layers/user_layer.cuh", own, set())

@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from decoding import DynamicDecodeLayer
-from decoding.bench.local_ranks import LocalShard, run_ranks
+from decoding.bench.local_ranks import run_ranks
 from decoding.kernels.cuda import operator_programs
 from decoding.kernels.jit import compiler
+from decoding.kernels.protocol import Driver
 from decoding.layers import TopPSamplingLayer
 from tests.emulator import Emulator, emulated
 
@@ -29,7 +30,7 @@ def programs_of(load):
     """The program of each kernel that `load()` asks for. Nothing is compiled."""
     programs = {}
 
-    def launcher(self, program, kernel, arguments):
+    def launcher(self, program, kernel):
         programs[kernel] = program
         return lambda *values: None
 
@@ -40,7 +41,9 @@ def programs_of(load):
 
 def core_programs(vocab, dtype):
     def load():
-        DynamicDecodeLayer(1, vocab, device="cpu")._slots.backend.warmup(dtype, True, edits=True)
+        backend = DynamicDecodeLayer(1, vocab, device="cpu")._slots.backend
+        for driver in (Driver.DRAW, Driver.EDIT):
+            backend.warmup(driver, dtype)
 
     return programs_of(load)
 
@@ -84,7 +87,7 @@ def test_shared_memory_fits_every_gpu_at_the_largest_vocabulary():
 
     def load():
         DynamicDecodeLayer(**sizes, max_beam_width=256).warmup(BF16)
-        run_ranks(1, lambda ranks: LocalShard(**sizes, process_group=ranks).warmup(BF16))
+        run_ranks(1, lambda ranks: DynamicDecodeLayer(**sizes, process_group=ranks).warmup(BF16))
 
     programs = core_programs(LARGEST_VOCABULARY, BF16) | programs_of(load)
     for kernel in ("sample", "score"):

@@ -118,11 +118,12 @@ def test_the_last_of_15408_rows_is_right(backend):
     free_gpu_memory()
 
 
-@pytest.mark.parametrize("bad", [{"logit_bias": {9: 1.0}}, {"seed": 2**64}], ids=label)
+@pytest.mark.parametrize("bad", [{"logit_bias": {9: 1.0}}, {"logprobs": 21}], ids=label)
 def test_one_bad_request_does_not_stop_the_engine(backend, bad):
     checked = Checked(backend, 2, 9).setup([0, 1], seeded([{"top_k": 2}] * 2), None, [[1], [2]])
+    params = [SamplingParams(), SamplingParams(**bad)]  # only `setup` can tell that it is bad
     with pytest.raises(ValueError, match=next(iter(bad))):
-        checked.decoder.setup([0, 1], [SamplingParams(), SamplingParams(**bad)])
+        checked.decoder.setup([0, 1], params)
     checked.step(make_rows("flat", 2, 9), [0, 1])
 
 

@@ -68,10 +68,10 @@ def sample_greedy(backend, logits, vocab, params):
 
 
 def beams(backend, logits, vocab, params):
-    """The best beam of a search for each row, whatever its parameters."""
+    """The best beam of a search for each row. Its temperature and filters must change nothing."""
     decoder, tokens = backend.decoder(2, vocab, max_beam_width=16), []
-    for row in logits:
-        decoder.setup([0, 1], SamplingParams(beam_width=2, max_tokens=1))
+    for row, each in zip(logits, params, strict=True):
+        decoder.setup([0, 1], each.model_copy(update={"beam_width": 2, "max_tokens": 1}))
         failed = decoder.forward(row.expand(2, -1), [0, 1]).finish_reasons[0] == FinishReason.ERROR
         tokens.append(None if failed else decoder.beams(0)[0].token_ids[0])
     return tokens

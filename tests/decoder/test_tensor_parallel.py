@@ -141,7 +141,7 @@ def fails_every_attempt(seed):
     return all(uniforms(seed, 0, Purpose.TOP_P_ATTEMPT, n)[0] > 0.51 for n in range(8))
 
 
-@alone
+@on("emulated", "gpu")
 def test_history_bans_and_stops_act_on_shards_without_a_gather(backend):
     loop = [700, 1400, 5, 700, 1400]
     requests = [
@@ -189,7 +189,7 @@ def test_a_step_makes_only_the_collectives_that_its_requests_need(backend, setti
     assert len(compare_cases(backend, 2, [("flat", settings)])) == collectives
 
 
-@on("cpu", "gpu")
+@on("emulated", "gpu")
 def test_a_rank_sends_at_most_a_twentieth_of_the_logits(backend):
     most = {"top_k": 5000, "top_p": 0.9, "presence_penalty": 0.5, "logprobs": 20}
     cases = [
@@ -214,11 +214,16 @@ def test_the_best_tokens_of_shards_in_which_the_maxima_of_many_tiles_tie(backend
     compare(backend, 2, scenario, 2, MEDIUM)
 
 
-@on("cpu")
+@on("emulated")
 def test_a_dense_bias_spans_the_vocabulary(backend):
     settings = {"embedding_bias": torch.linspace(0, 9, VOCAB), "logprobs": 3}
     cases = [("flat", settings | {"logprobs_mode": "processed"})]
-    assert len(compare_cases(backend, 3, cases, dense_bias=True)) == 3
+    assert len(compare_cases(backend, 3, cases, dense_bias=True)) == 2
+
+
+@on("cpu")
+def test_the_torch_back_end_sends_whole_rows(backend):
+    assert compare_cases(backend, 2, [("flat", {"temperature": 0})]) == [PADDED]
 
 
 class Mirror(BaseSamplingLayer):
@@ -231,7 +236,7 @@ class Mirror(BaseSamplingLayer):
         logits.copy_(logits.flip(1))
 
 
-@on("cpu", "gpu")
+@on("emulated", "gpu")
 @pytest.mark.parametrize(
     "settings",
     [
@@ -245,7 +250,7 @@ def test_other_samplers_gather_for_as_long_as_a_request_uses_them(backend, setti
     check_gathers_until_released(backend, settings)
 
 
-@on("cpu")
+@on("emulated")
 def test_a_users_layer_gathers_and_so_sees_whole_rows(backend):
     check_gathers_until_released(backend, {"max_tokens": 77}, layers=[Mirror])
 
@@ -259,12 +264,12 @@ def check_gathers_until_released(backend, settings, **arguments):
         run.decoder.release([0])
         run.step(logits, [-1, 1])
 
-    gather, opening = compare(backend, 2, scenario, 2, VOCAB, PADDED, **arguments)
+    gather, summary = compare(backend, 2, scenario, 2, VOCAB, PADDED, **arguments)
     assert gather == logits.nbytes // 2
-    assert opening < gather / 10
+    assert summary < gather / 10
 
 
-@on("cpu", "gpu")
+@on("emulated", "gpu")
 def test_beams_gather_and_other_rows_of_their_decoder_do_not(backend):
     logits = make_rows("zipf", 3, PADDED, torch.bfloat16)
 
@@ -275,13 +280,13 @@ def test_beams_gather_and_other_rows_of_their_decoder_do_not(backend):
         for _ in range(2):
             run.step(logits, [0, 1, 2])
 
-    opening, *gathers = compare(backend, 2, scenario, 3, VOCAB, PADDED, max_beam_width=2)
-    assert opening < 100
+    summary, *gathers = compare(backend, 2, scenario, 3, VOCAB, PADDED, max_beam_width=2)
+    assert summary < 100
     assert gathers == [logits.nbytes // 2] * 2
 
 
 def as_if_captured(run, logits, slots):
-    with mock.patch.object(run.decoder._slots.backend, "capturing", return_value=True):
+    with mock.patch.object(run.decoder._shards, "serves_later_requests", return_value=True):
         run.step(logits, run.backend.tensor(slots))
 
 
@@ -352,10 +357,10 @@ def test_a_vocabulary_that_the_ranks_do_not_divide_is_refused():
 @pytest.mark.parametrize(("major", "dtype"), [(8, "fp16"), (9, "bf16"), (10, "fp32")])
 def test_nvrtc_compiles_the_kernel(backend, major, dtype):
     (run,) = in_threads(backend, 1, lambda ranks: Run(backend, ranks, 1, VOCAB, PADDED))
-    assert compile_cached(run.decoder._shard.program(DTYPES[dtype]).source, (major, 0))
+    assert compile_cached(run.decoder._shards._shard.program(DTYPES[dtype]).source, (major, 0))
 
 
-@on("cpu", "gpu")
+@alone
 def test_verification_gathers_and_steps_on_shards_go_on_from_it(backend):
     logits = make_rows("zipf", 6, PADDED, torch.bfloat16).view(2, 3, PADDED)
     drafts = logits[:, :2, :VOCAB].argmax(2).tolist()

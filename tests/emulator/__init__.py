@@ -53,14 +53,12 @@ class Emulator:
 
     multiprocessors = 2
 
-    def launcher(self, program, kernel, arguments):
+    def launcher(self, program, kernel):
         function = getattr(build(program.source), f"emulate_{kernel}")
 
-        def launch(blocks, *values):
+        def launch(blocks, arguments):
             assert 0 < blocks < 2**31
-            fault = function(
-                arguments.pack(*values), blocks, programs.THREADS, program.shared_bytes
-            )
+            fault = function(bytes(arguments), blocks, programs.THREADS, program.shared_bytes)
             assert not fault, f"in the kernel {kernel}, {FAULTS[fault]}"
 
         return launch

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from decoding import DynamicDecodeLayer, FinishReason, SamplingParams, ops
-from decoding.bench.local_ranks import LocalShard, run_ranks
+from decoding.bench.local_ranks import run_ranks
 from decoding.kernels.cuda import operators as cuda_operators
 from decoding.kernels.jit import program, runtime
 from decoding.layers import MinPLayer, TopPSamplingLayer
@@ -168,7 +168,9 @@ def shards(backend):
     rows = rows_of(SELECTIONS, 2016, BF16)
 
     def rank(ranks):
-        decoder = LocalShard(len(rows), SMALL, 2016, device=backend.device, process_group=ranks)
+        decoder = DynamicDecodeLayer(
+            len(rows), SMALL, 2016, device=backend.device, process_group=ranks
+        )
         columns = placed(backend, rows.chunk(ranks.size, 1)[ranks.rank], ranks.rank)
         read(decoder.forward(columns, admit(decoder, SELECTIONS)))
 
@@ -188,8 +190,8 @@ def recording(runtime_class):
     """Gives the list of the kernels that are launched."""
     launched, make = [], runtime_class.launcher
 
-    def launcher(self, source, kernel, arguments):
-        launch = make(self, source, kernel, arguments)
+    def launcher(self, source, kernel):
+        launch = make(self, source, kernel)
         return lambda *values: (launched.append(kernel), launch(*values))
 
     loaded_earlier = mock.patch.dict(cuda_operators._kernels, clear=True)

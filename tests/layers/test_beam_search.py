@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from decoding import DynamicDecodeLayer, FinishReason, SamplingParams
+from decoding.kernels.cuda.beams import BEAMS
 from decoding.kernels.jit.compiler import compile_cached
 from decoding.layers import BeamSearchLayer
 from tests import oracle
@@ -307,5 +308,5 @@ def test_a_graph_serves_searches_admitted_later(backend, layers):
 @on("emulated")
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0), (10, 0)], ids=str)
 def test_the_kernels_compile(backend, capability):
-    program = beam_decoder(backend)._search._beams.program(torch.bfloat16)
+    program = beam_decoder(backend)._slots.backend.kernels.program(BEAMS, torch.bfloat16)
     assert compile_cached(program.source, capability).startswith(b"\x7fELF")

@@ -8,7 +8,7 @@ import torch
 from decoding import DynamicDecodeLayer, SamplingParams
 from decoding.kernels.cuda import verify as cuda_verify
 from decoding.kernels.jit.compiler import compile_cached
-from decoding.layers import SpeculativeLayer, speculative
+from decoding.layers import SpeculativeLayer
 from decoding.result import VERIFY_FIELDS
 from tests import oracle
 from tests.support.backends import alone, everywhere, gpu_only, on
@@ -54,7 +54,7 @@ def test_tokens_and_log_probs_are_those_of_forward(backend):
 
 @on("emulated", "gpu")
 def test_a_large_batch_goes_one_depth_at_a_time(backend, monkeypatch):
-    monkeypatch.setattr(speculative, "MAX_AHEAD", 0)
+    monkeypatch.setattr(cuda_verify, "MAX_AHEAD", 0)
     check_against_forward(backend, REQUESTS, by_position(len(REQUESTS), 8))
 
 
@@ -237,5 +237,7 @@ def test_a_graph_serves_requests_admitted_later(backend, rows, layers):
 @on("emulated")
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0), (10, 0)], ids=str)
 def test_the_kernel_compiles(backend, capability):
-    program = backend.decoder(1, VOCAB)._verifier._kernels.program(torch.bfloat16)
+    program = backend.decoder(1, VOCAB)._slots.backend.kernels.program(
+        cuda_verify.VERIFY, torch.bfloat16
+    )
     assert compile_cached(program.source, capability).startswith(b"\x7fELF")

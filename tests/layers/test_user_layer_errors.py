@@ -35,7 +35,6 @@ def reads_state(self, *args, **kwargs):
         (layer(stage=Stage.DRAW), "Mine.stage is .*DRAW.*must be Stage.EDIT"),
         (layer(stage="edit"), "Mine.stage is 'edit'"),
         (layer(stage=Stage.EARLY_FILTER, cuda_file="a.cuh"), "without a cuda_file"),
-        (layer("Größe"), "'Größe' must be a C identifier"),
         (layer(fields={"top-k": torch.int32}), "'top-k'; each needs a C identifier"),
         (layer(fields={"default": torch.int32}), "'default'; .* no C.. keyword"),
         (layer(fields={"x": float}), "Mine.x has the dtype <class 'float'>"),
@@ -150,3 +149,15 @@ def test_on_a_gpu_the_constructor_reports_the_compile_error(tmp_path):
     cls = cuda_layer(tmp_path, f"{EDIT} {{\n  return logti;\n}}")
     with pytest.raises(CompileError, match=r"my layer.cuh\(2\): error.*logti"):
         DynamicDecodeLayer(2, 9, device="cuda", layers=[cls])
+
+
+def test_a_fused_layer_may_have_any_class_name(tmp_path):
+    """Also one that the kernels use, a keyword, or none of C++. So may the types in its file."""
+    text = f"struct Layer {{}}; struct Fused {{}};\n{EDIT} {{ return logit + (token == request.fields.n); }}"
+    names = "Plan", "ThresholdLayer", "PenaltyLayer", "Penalty", "class", "Größe 2"
+    members = {"fields": {"n": torch.int32}, "pack": lambda self, params: {"n": 4}}
+    with emulated():
+        decoder = decoder_with(*(cuda_layer(tmp_path, text, name=x, **members) for x in names))
+    decoder.setup([0], SamplingParams(temperature=0))
+    logits = torch.eye(9)[:1] * (len(names) - 0.5)
+    assert decoder.forward(logits, [0]).token_ids.tolist() == [4]

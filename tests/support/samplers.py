@@ -9,14 +9,17 @@ import torch
 from decoding import SamplingParams
 from tests import oracle
 from tests.support.checked import Checked, check_step, kept, seeded
-from tests.support.rows import KINDS, SMALL, make_rows
+from tests.support.rows import KINDS, SMALL, make_rows, pack_bitmask
 
 # So few that words and repeats turn up by chance; some share a span, a word of bits or a tile.
 LETTERS = (0, 1, 31, 300, SMALL - 1)
 
 
-def check_histories(backend, settings, rounds=10, letters=LETTERS, prompt_length=12):
-    """Follow the oracle through random draws, appends, rewinds and resumes in other slots."""
+def check_histories(backend, settings, rounds=10, letters=LETTERS, prompt_length=12, banned=None):
+    """Follow the oracle through random draws, appends, rewinds and resumes in other slots.
+
+    In every other step, a bitmask removes the token `banned`.
+    """
     rng, slots = random.Random(0), list(range(len(settings)))
     params = seeded(settings)
 
@@ -28,7 +31,10 @@ def check_histories(backend, settings, rounds=10, letters=LETTERS, prompt_length
     for step in range(rounds):
         logits = make_rows("flat", len(slots), SMALL, seed=step)
         logits[:, letters] += 10
-        checked.step(logits, slots)
+        mask = None
+        if banned is not None and step % 2:
+            mask = pack_bitmask((torch.arange(SMALL) != banned).expand(len(slots), -1))
+        checked.step(logits, slots, mask)
         requests = [checked.requests[slot] for slot in slots]
         if step % 5 == 1:
             checked.append(slots, [text(8) for _ in slots])

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from decoding import DynamicDecodeLayer, SamplingParams
-from decoding.bench.local_ranks import LocalRanks, LocalShard, run_ranks
+from decoding.bench.local_ranks import run_ranks
 from decoding.result import RESULT_FIELDS
 from tests.emulator import emulated
 from tests.support.backends import Backend
@@ -46,12 +46,11 @@ class Run:
     def __init__(self, backend, group, *args, **kwargs):
         self.backend, self.group, self.steps = backend, group, []
         shards = {} if group is None else {"process_group": group}
-        cls = LocalShard if isinstance(group, LocalRanks) else DynamicDecodeLayer
-        self.decoder = backend.layer(cls, *args, **shards, **kwargs)
+        self.decoder = backend.layer(DynamicDecodeLayer, *args, **shards, **kwargs)
 
     def columns(self, logits):
         """A view, so a read outside the shard would find other ranks' logits."""
-        logits, ranks = self.backend.tensor(logits), getattr(self.decoder, "_ranks", None)
+        logits, ranks = self.backend.tensor(logits), self.group and self.decoder._shards.ranks
         return logits if ranks is None else logits.chunk(ranks.size, -1)[ranks.rank]
 
     def keep(self, result):

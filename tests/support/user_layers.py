@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 from decoding import DynamicDecodeLayer
+from decoding.kernels.cuda.backend import REWRITE
 from decoding.kernels.jit import compiler
 from decoding.layers import BaseSamplingLayer, Stage
 from tests.emulator import Emulator, emulated
@@ -128,11 +129,12 @@ def nothing(self, *args):
     pass
 
 
-def nvrtc(layers, capability=(9, 0), kernels="rewrite.cu"):
+def nvrtc(layers, capability=(9, 0), file=REWRITE):
     """Compile a kernel that calls these layers, without a GPU."""
     with emulated(), mock.patch.object(Emulator, "launcher"):
         backend = decoder_with(*layers)._slots.backend
-    return compiler.compile_cached(backend.program(kernels, [], torch.float16).source, capability)
+    program = backend.kernels.program(file, torch.float16)
+    return compiler.compile_cached(program.source, capability, program.options)
 
 
 def cuda_layer(tmp_path, text, **members):

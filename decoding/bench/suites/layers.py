@@ -15,7 +15,6 @@ from decoding.bench.samplers import OURS, Step, make_decoder, ours
 from decoding.bench.workloads import EVERYDAY, Problem
 from decoding.layers import MinPLayer, PenaltyLayer, TopKSamplingLayer, TopPSamplingLayer
 from decoding.layers.base import LayerFactory
-from decoding.layers.min_p import LateMinPLayer
 from decoding.layers.temperature import TemperatureLayer
 from decoding.params import SamplingParams
 
@@ -34,10 +33,10 @@ _LOOP: dict[str, Any] = {"dry_multiplier": 1e-20, "dry_base": 1.01, "logit_bias"
 
 
 class _EverydayDecoder(DynamicDecodeLayer):
-    """Has only the layers that the default workloads use, and min-p's twin in its file."""
+    """Has only the layers that the default workloads use."""
 
     def _lineup(self) -> Sequence[LayerFactory]:
-        filters = MinPLayer, TopKSamplingLayer, TopPSamplingLayer, LateMinPLayer
+        filters = MinPLayer, TopKSamplingLayer, TopPSamplingLayer
         return PenaltyLayer, TemperatureLayer, *filters
 
 

@@ -7,36 +7,23 @@ itself, with a copy from that record in place of each collective. So no time inc
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from decoding import DynamicDecodeLayer
 from decoding.bench.cases import Bench, Case, timed
-from decoding.bench.local_ranks import LocalRanks, LocalShard, run_ranks
+from decoding.bench.local_ranks import LocalRanks, run_ranks
 from decoding.bench.report import Figure
 from decoding.bench.samplers import OURS, Step
 from decoding.bench.workloads import WORKLOADS, Problem
-from decoding.kernels.cuda.exchanges import Needs
 
 SIZES = 2, 4, 8
 _BUFFERS = 4
 
 
-class _AsCaptured(LocalShard):
-    """Makes the exchanges of a graph, which is ready for any request, in eager steps too."""
-
-    def _step_needs(self) -> Needs:
-        return Needs.everything(self.capacity.max_logprobs)
-
-
-class _AsEager(LocalShard):
-    """Makes only the exchanges that its requests need, in a graph too."""
-
-    def _step_needs(self) -> Needs | None:
-        return self._current_needs()
-
-
-_KINDS = {"eager": _AsEager, "captured": _AsCaptured}
+_KINDS = "eager", "captured"
 Rank = tuple[LocalRanks, Step, list[Tensor]]
 
 
@@ -50,10 +37,13 @@ def _record(bench: Bench, problem: Problem, size: int, kind: str) -> list[Rank]:
     buffers = [torch.nn.functional.pad(x, (0, padded - problem.vocab)) for x in buffers]
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
-    def work(ranks: LocalRanks) -> Rank:
+    def work(ranks: Any) -> Rank:
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             sizes = problem.batch, problem.vocab, padded
-            decoder = _KINDS[kind](*sizes, device=device, process_group=ranks)
+            decoder = DynamicDecodeLayer(*sizes, device=device, process_group=ranks)
+            assert decoder._shards
+            # A graph's exchanges are recorded in eager steps, and an eager step's timed in a graph.
+            decoder._shards.serves_later_requests = lambda: kind == "captured"
             decoder.setup(listed, requests, outputs=history)
             ranks.forget()
             columns = [x.chunk(size, 1)[ranks.rank].contiguous() for x in buffers]

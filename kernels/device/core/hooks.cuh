@@ -104,6 +104,17 @@ NOINLINE void observe_layers(Row&, int from, int to, LayerBits layers = ~LayerBi
   __syncthreads();
 }
 
+// Any thread: whether one of `layers` needs the request's history. They may lack a struct.
+INLINE bool needs_history(const Row& row, LayerBits layers) {
+  layers &= row.state.core.uses;
+#define NEEDS(bit, name, L)                                 \
+  if constexpr (&L::needs_history != &Layer::needs_history) \
+    layers &= ~(LayerBits(!L::needs_history(row)) << bit);
+  LAYERS(NEEDS)
+#undef NEEDS
+  return layers;
+}
+
 // One whole warp: the first reason why a sequence cut to `length` tokens is finished.
 INLINE int finish_reason(const Row& row, int length) {
   int first = length >= row.max_seq_len ? kLength : kNone;

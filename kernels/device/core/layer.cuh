@@ -36,6 +36,9 @@ struct Layer {
   static INLINE void count(const Row&, int token, int position) {}
   // Any thread: whether `observe` has anything to do for this request.
   static INLINE bool observes(const Row&) { return true; }
+  // Any thread, if the layer's spec says that it may: whether this request's next token depends on
+  // more of its sequence than the length.
+  static INLINE bool needs_history(const Row&) { return true; }
   // One whole warp: the reason, if any, why a sequence cut to `length` tokens is finished.
   static INLINE int finish(const Row&, int length) { return kNone; }
 };

@@ -3,7 +3,6 @@
 #include "core/row.cuh"
 #include "platform/random.cuh"
 
-constexpr int kMaxCandidates = 512;  // candidates that are ranked by comparing all pairs
 constexpr int kBins = 2048;
 constexpr int kCoarseBins = 256;
 constexpr int kMaxQueuedSpans = 2048;  // that one round of a gather can hold

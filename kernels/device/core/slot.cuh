@@ -2,7 +2,10 @@
 
 #include "core/hooks.cuh"
 
-static_assert(sizeof(State) % 16 == 0 && sizeof(State) <= kStateBytes && kStateBytes <= 32 * 16);
+static_assert(sizeof(State) % 16 == 0 && sizeof(State) <= kStateBytes && kStateBytes <= 64 * 16);
+
+// A warp moves a state with one instruction, or with two if users' layers have many fields.
+constexpr int kStateParts = sizeof(State) / 16;
 
 INLINE long long slot_of(const SlotArgs& args, int index) {
   const char* address = static_cast<const char*>(args.slots) + index * args.slot_stride;
@@ -21,7 +24,7 @@ INLINE uint4* stored_state(const SlotArgs& args, long long slot) {
 
 // One whole warp: each lane's part of a slot's state.
 INLINE uint4 load_state(const SlotArgs& args, long long slot) {
-  return stored_state(args, slot)[min(unsigned(lane()), unsigned(sizeof(State) / 16 - 1))];
+  return stored_state(args, slot)[min(unsigned(lane()), kStateParts - 1u)];
 }
 
 // Warp 0: points the block's row at a slot.
@@ -41,8 +44,14 @@ INLINE void point_at_slot(const SlotArgs& args, long long given) {
 
 // Warp 0: gives the row what `load_state` returned.
 INLINE void copy_state(uint4 part) {
-  if (lane() < sizeof(State) / 16) reinterpret_cast<uint4*>(&shared().row.state)[lane()] = part;
+  if (lane() < kStateParts) reinterpret_cast<uint4*>(&shared().row.state)[lane()] = part;
   sync_warp();
+  if constexpr (kStateParts > 32) {
+    Row& row = shared().row;
+    if (int i = 32 + lane(); i < kStateParts)
+      reinterpret_cast<uint4*>(&row.state)[i] = reinterpret_cast<uint4*>(global(row.stored))[i];
+    sync_warp();
+  }
 }
 
 INLINE void open_slot(const SlotArgs& args, long long slot) {
@@ -63,9 +72,11 @@ INLINE Row& open_own_slot(const SlotArgs& args) {
 INLINE void store_state() {
   const Row& row = shared().row;
   sync_warp();
-  if (lane() < sizeof(State) / 16)
-    reinterpret_cast<uint4*>(global(row.stored))[lane()] =
-        reinterpret_cast<const uint4*>(&row.state)[lane()];
+#pragma unroll
+  for (int first = 0; first < kStateParts; first += 32)
+    if (int i = first + lane(); i < kStateParts)
+      reinterpret_cast<uint4*>(global(row.stored))[i] =
+          reinterpret_cast<const uint4*>(&row.state)[i];
 }
 
 // Any thread: where the sum of log-probs before the output's token n is kept, for `rewind`.

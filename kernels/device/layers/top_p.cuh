@@ -16,6 +16,7 @@ struct TopPSamplingLayer : Layer {
   }
 
   static INLINE bool observes(const Row& row) { return row.state.top_p.reset_id >= 0; }
+  static INLINE bool needs_history(const Row& row) { return observes(row); }
 
   static INLINE void observe(Row& row, int from, int to) {
     auto& state = row.state.top_p;

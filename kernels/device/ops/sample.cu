@@ -3,6 +3,11 @@
 #include "ops/operator.cuh"
 #include "ops/repetition.cuh"
 
+// Any thread: the rule of `is_greedy` in portable/rules.py.
+INLINE bool is_greedy(float temperature, long long k, float p) {
+  return temperature == 0 || (p == 0 && k <= 0);
+}
+
 // One whole warp: checks the row's parameters, and plans its step as the layers would.
 INLINE void plan_sample(const SampleArgs& args, long long index, Cells cells) {
   long long seed = cells.integer(kSeedColumn), position = cells.integer(kPositionColumn);
@@ -18,23 +23,24 @@ INLINE void plan_sample(const SampleArgs& args, long long index, Cells cells) {
 
   if (args.splits_seed && index) seed = philox(seed, index, kSplit).first;
   Plan plan = plain_plan(seed, position);
-  bool greedy = temperature == 0 || (p == 0 && (k <= 0 || args.zero_p_is_greedy));
+  bool greedy = is_greedy(temperature, k, p) || (p == 0 && args.zero_p_is_greedy);
   plan.top_k = greedy ? 1 : k > 0 && k < args.vocab ? k : 0;
-  if (temperature > 0) plan.temperature = fmaxf(temperature, TINY);
-  if (p > 0) plan.top_p = fmaxf(p, TINY);
+  if (temperature > 0) plan.temperature = fmaxf(temperature, kTiny);
+  if (p > 0) plan.top_p = fmaxf(p, kTiny);
   plan.clipped = args.clipped;
   plan.logprobs = args.logprobs;
   plan.logprobs_mode = args.logprobs_mode;
 
   row.plan = plan;
-  row.state.min_p.min_p = row.state.late_min_p.min_p = fmaxf(min_p, TINY);
+  row.state.min_p.min_p = row.state.late_min_p.min_p = fmaxf(min_p, kTiny);
   row.state.threshold.least = threshold;
   row.state.repetition.penalty = penalty;
   row.state.banned_id.id = banned;
   row.bitmask = static_cast<const unsigned*>(args.seen) + index * (kTableWidth / 32);
-  row.active = (min_p > 0) * (args.min_p_last ? kLateMinPBit : kMinPBit) |
-               (threshold > 0) * kThresholdBit | (args.seen && penalty != 1) * kRepetitionBit |
-               (banned >= 0 && banned < args.vocab) * kBannedIdBit;
+  row.active = (min_p > 0) * (args.min_p_last ? kLateMinPLayerBit : kMinPLayerBit) |
+               (threshold > 0) * kThresholdLayerBit |
+               (args.seen && penalty != 1) * kRepetitionLayerBit |
+               (banned >= 0 && banned < args.vocab) * kBannedIdLayerBit;
   complete_plan(row, args.probs);
 }
 

@@ -66,7 +66,7 @@ INLINE bool plan_score(const ScoreArgs& args, long long index, Cells cells) {
   Row& row = shared().row;
   row.skipped = !is_within(temperature, kFloatMax);
   row.plan = plain_plan(0, 0);
-  if (temperature > 0) row.plan.temperature = fmaxf(temperature, TINY);
+  if (temperature > 0) row.plan.temperature = fmaxf(temperature, kTiny);
   complete_plan(row, false);
   shared().drawn = token;
   return ties;

@@ -289,10 +289,13 @@ NOINLINE Token best_token() {
   return best;
 }
 
-// Whether the row's draw starts with rejection attempts.
+// Whether a row with this plan and no late filter starts its draw with rejection attempts.
+INLINE bool rejects(const Plan& plan) {
+  return !plan.top_k & (plan.top_p < 1) & (plan.top_p >= kRejectFrom);
+}
+
 INLINE bool tries_rejection(const Row& row) {
-  const Plan& plan = row.plan;
-  return !plan.top_k & !(row.active & kLateLayers) & (plan.top_p < 1) & (plan.top_p >= kRejectFrom);
+  return rejects(row.plan) & !(row.active & kLateLayers);
 }
 
 // Applies top-p to the best k <= `kMaxCandidates` tokens. If `draws`, it returns a draw from those
@@ -389,8 +392,7 @@ INLINE Choice choose(const Workspace* workspace) {
     if (fits_candidates(plan.top_k))
       return {choose_candidate(true, raw & !plan.needs_final ? workspace->reference : nullptr),
               false};
-    if (!plan.top_k & (plan.top_p < 1) & (plan.top_p >= kRejectFrom))
-      return {choose_by_rejection(), false};
+    if (rejects(plan)) return {choose_by_rejection(), false};
     if (!plan.top_k & !(plan.top_p < 1))
       return {draw_kept(uniform(sh.first_bits.first)).token, false};
   }

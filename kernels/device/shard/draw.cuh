@@ -221,7 +221,8 @@ INLINE void attempt_own(const ShardArgs& args, const Progress& progress, Token l
     if (token.id == last.id && progress.clipped > 0 &&
         uniform(bits.second) * view_softmax()(token.value) >= progress.clipped)
       continue;
-    pick.attempt = attempt, pick.token = token;
+    pick.attempt = attempt;
+    set_token(pick, token);
     return;
   }
 }
@@ -230,7 +231,7 @@ INLINE void attempt_own(const ShardArgs& args, const Progress& progress, Token l
 // to this rank's part of the final distribution.
 INLINE ShardPick pick_token(const ShardArgs& args, const Workspace* workspace,
                             const Progress& progress) {
-  ShardPick pick = {owns(progress.token.id) ? 0 : kIntMax, progress.token};
+  ShardPick pick = {owns(progress.token.id) ? 0 : kIntMax, progress.token.value, progress.token.id};
   bool draws = progress.way >= kPlain, needs_final = shared().row.plan.needs_final;
   if (!draws && !(progress.way == kCandidates && needs_final)) return pick;
   Token last = progress.ties ? local_cut(args, workspace, progress) : progress.last;
@@ -240,17 +241,17 @@ INLINE ShardPick pick_token(const ShardArgs& args, const Workspace* workspace,
   filter_late();
   if (draws && pick.attempt == kIntMax) {
     weigh_ranks(args, progress, false);
-    pick.token = draw_if_mine(args.rank, args.ranks, uniform(row_random(kDraw).first));
-    if (pick.token.id >= 0) pick.attempt = kAttempts;
+    set_token(pick, draw_if_mine(args.rank, args.ranks, uniform(row_random(kDraw).first)));
+    if (pick.id >= 0) pick.attempt = kAttempts;
   }
   return pick;
 }
 
 // Any thread: the pick that counts.
 INLINE Token read_picks(const ShardArgs& args) {
-  ShardPick first = {kIntMax, {0, -1}};
+  ShardPick first = {kIntMax, 0, -1};
 #pragma unroll 1
   for (int rank = 0; rank < args.ranks; ++rank)
     if (picks(args).from(rank).attempt < first.attempt) first = picks(args).from(rank);
-  return first.token;
+  return token_of(first);
 }

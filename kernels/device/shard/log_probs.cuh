@@ -13,7 +13,7 @@ INLINE void post_report(const Workspace* workspace, const Progress& progress, Sh
   Shared& sh = shared();
   const Plan& plan = sh.row.plan;
   if (reports_certainty(progress)) return;
-  if (plan.scores_reference) pick.token.value = load_value(sh.row.logits, pick.token.id);
+  if (plan.scores_reference) pick.value = load_value(sh.row.logits, pick.id);
   if (plan.logprobs_mode != kSampled) open_local_view(workspace, kMass, plan.scores_reference);
   pick.top = sh.view.top;
   pick.clipped_id = sh.kept.clipped_id;

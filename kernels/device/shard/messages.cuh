@@ -5,30 +5,12 @@
 #include "select/draw.cuh"
 #include "shard/source.cuh"
 
-struct ShardSummary {
-  float top;   // the shard's maximum
-  int best;    // the lowest id that has it, if that may decide the row
-  float mass;  // relative to `top`, if the plan's detail is `kMass`
-  int unused;
-  // Followed by the best tokens, or for a large k by the first histogram of counts.
-};
-
-struct ShardMass {
-  float uncut;  // the mass before top-p
-  float above;  // the final mass of the tokens above the cut's value
-  int ties;     // how many tokens have that value
-  int unused;
-};
-
-struct ShardPick {
-  int attempt;  // that drew the token: `kAttempts` for the last draw, `kIntMax` if none did here
-  Token token;  // with its value in the distribution that is reported
-  float top, mass;  // of the shard's part of that distribution
-  int clipped_id;
-  // Followed by the best tokens of that part.
-};
-static_assert(sizeof(ShardSummary) == kOpeningBytes && sizeof(ShardMass) == kPortionBytes &&
-              sizeof(ShardPick) == kPickBytes);
+// cuda/shards.py declares the messages. A `ShardSummary` is followed by the rank's best tokens, or
+// for a large k by the first histogram of counts, and a `ShardPick` by the best tokens to report.
+INLINE Token token_of(const ShardPick& pick) { return {pick.value, pick.id}; }
+INLINE void set_token(ShardPick& pick, Token token) {
+  pick.value = token.value, pick.id = token.id;
+}
 
 // One row's messages in an all-gather.
 template <class Head>

@@ -1,0 +1,125 @@
+"""Launches the kernels of slots.cu."""
+
+import ctypes
+from array import array
+
+import torch
+from torch import Tensor
+
+from decoding.kernels.cuda.slot_kernels import SLOT_ARGS, SlotKernels
+from decoding.kernels.jit.program import KernelFile
+from decoding.kernels.layout import Struct
+from decoding.kernels.protocol import Change, PackedRequest, TokenRows
+
+_CHANGE_ARGS = Struct("ChangeArgs", SLOT_ARGS, change="i", payload="P", new_tokens="P", width="q")
+_ADMISSION = Struct("Admission", state="q", first_part="q", parts="q", prompt="q")
+_TABLE_PART = Struct("TablePart", source="q", target="q", bytes="q")
+_MAX_PUT = 256
+_PUT_ARGS = Struct("PutArgs", target="P", count="q", values=f"{_MAX_PUT}i")
+SLOTS = KernelFile(
+    "slots.cu",
+    {"change_slots": _CHANGE_ARGS, "release": SLOT_ARGS, "put_slots": _PUT_ARGS},
+    (_ADMISSION, _TABLE_PART),
+)
+
+
+class CudaSequences:
+    """Implements `Sequences`. Nothing here synchronises."""
+
+    def __init__(self, kernels: SlotKernels) -> None:
+        self._kernels, self._device = kernels, kernels.storage.device
+        capacity = kernels.storage.capacity
+        self._slot_buffer = kernels.scratch(
+            max(capacity.max_rows, capacity.max_batch_size), torch.int32
+        )
+        self._slot_views: dict[int, Tensor] = {}
+        self._change, self._release, self._put = (
+            kernels.launcher(SLOTS, name, torch.float32)
+            for name in ("change_slots", "release", "put_slots")
+        )
+
+    def slot_tensor(self, slots: list[int]) -> Tensor:
+        count = len(slots)
+        for start in range(0, count, _MAX_PUT):
+            part = array("i", slots[start : start + _MAX_PUT])
+            arguments = _PUT_ARGS.bind(
+                target=self._slot_buffer.data_ptr() + 4 * start, count=len(part)
+            )
+            ctypes.memmove(arguments.values, part.buffer_info()[0], 4 * len(part))
+            self._put(1, arguments)
+        if count not in self._slot_views:
+            self._slot_views[count] = self._slot_buffer[:count]
+        return self._slot_views[count]
+
+    def _send(self, head: bytearray, tail: Tensor | None = None) -> Tensor:
+        """Copy `head` and then a contiguous host tensor to the device, in one transfer."""
+        tail_bytes = 0 if tail is None else tail.nbytes
+        staging = self._kernels.runtime.staging(len(head) + tail_bytes)
+        ctypes.memmove(staging.data_ptr(), bytes(head), len(head))
+        if tail is not None:
+            ctypes.memmove(staging.data_ptr() + len(head), tail.data_ptr(), tail_bytes)
+        return staging.to(self._device, non_blocking=True)
+
+    def _send_with(self, head: bytearray, tokens: Tensor) -> tuple[Tensor, int]:
+        """Send `head`, with `tokens` if they are on the host; return it and their address."""
+        if tokens.device == self._device:
+            return self._send(head), tokens.data_ptr()
+        head += bytes(-len(head) % 8)
+        payload = self._send(head, tokens)
+        return payload, payload.data_ptr() + len(head)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        if tensor.device == self._device:
+            return tensor
+        return self._send(bytearray(), tensor.contiguous()).view(tensor.dtype).view(tensor.shape)
+
+    def admit(self, slots: list[int], requests: list[PackedRequest], prompts: TokenRows) -> None:
+        # The payload: an `Admission` for each request, the slots, and then what those point to.
+        slots_at = _ADMISSION.size * len(slots)
+        head, admissions = bytearray(slots_at) + array("q", slots), bytearray()
+        for (state, tables), prompt in zip(requests, prompts.bounds, strict=False):
+            parts = bytearray()
+            for target, items in tables:
+                parts += _TABLE_PART.bind(
+                    source=len(head), target=target, bytes=len(items) * items.itemsize
+                )
+                head += items
+            head += bytes(-len(head) % 8)
+            admissions += _ADMISSION.bind(
+                state=len(head), first_part=len(head) + len(state), parts=len(tables), prompt=prompt
+            )
+            head += state + parts
+        head[:slots_at] = admissions
+        payload, tokens = self._send_with(head, prompts.flat)
+        arguments = _CHANGE_ARGS.bind(
+            **self._kernels.storage_fields,
+            wide_slots=True,
+            slots=payload.data_ptr() + slots_at,
+            slot_stride=8,
+            change=Change.ADMIT,
+            payload=payload.data_ptr(),
+            new_tokens=tokens,
+        )
+        self._change(len(slots), arguments)
+
+    def append(self, slots: Tensor, tokens: TokenRows | Tensor, resumes: bool = False) -> None:
+        change = Change.RESUME if resumes else Change.APPEND
+        arguments = _CHANGE_ARGS.bind(**self._kernels.slot_fields(slots), change=change)
+        if isinstance(tokens, Tensor):
+            sent = self.upload(tokens).contiguous()
+            arguments.new_tokens, arguments.width = sent.data_ptr(), tokens.shape[1]
+        else:
+            bounds = bytearray(array("q", tokens.bounds))
+            sent, arguments.new_tokens = self._send_with(bounds, tokens.flat)
+            arguments.payload = sent.data_ptr()
+        self._change(len(slots), arguments)
+
+    def rewind(self, slots: Tensor, counts: Tensor) -> None:
+        counts = self.upload(counts).contiguous()
+        fields = self._kernels.slot_fields(slots)
+        self._change(
+            len(slots), _CHANGE_ARGS.bind(**fields, change=Change.REWIND, payload=counts.data_ptr())
+        )
+
+    def release(self, slots: Tensor) -> None:
+        self._release(len(slots), SLOT_ARGS.bind(**self._kernels.slot_fields(slots)))

@@ -1,0 +1,73 @@
+"""Rules in torch that several layers, or layers and operators, share."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from decoding.kernels.portable.draw import make_certain, row_numbers
+from decoding.kernels.protocol import SHIFT_FROM
+
+
+def mask_(logits: Tensor, banned: Tensor) -> None:
+    """Ban tokens in place. A NaN stays, so that its row still fails."""
+    logits.masked_fill_(banned & ~logits.isnan(), -math.inf)
+
+
+def ban_(logits: Tensor, rows: Tensor, ids: Tensor) -> None:
+    """`mask_` for the tokens at these rows and ids."""
+    logits[rows, ids] = logits[rows, ids].clamp(max=-math.inf)
+
+
+def apply_bitmask(logits: Tensor, bitmask: Tensor) -> None:
+    """Ban the tokens whose bit is 0, and those beyond the mask's width."""
+    shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
+    banned = (bitmask[:, :, None] >> shifts & 1 == 0).flatten(1)
+    mask_(logits, torch.nn.functional.pad(banned, (0, logits.shape[1] - banned.shape[1]), value=1))
+
+
+def repeat_penalty(z: Tensor, penalty: Tensor) -> Tensor:
+    return torch.where(z < 0, z * penalty, z / penalty)
+
+
+def divide_(logits: Tensor, temperature: Tensor) -> None:
+    """Divide rows by temperatures `[n, 1]`, shifting those whose quotients would lose precision."""
+    top = logits.amax(1, keepdim=True)
+    pairs = zip(top.tolist(), temperature.tolist(), strict=True)
+    if not all(abs(best) < SHIFT_FROM * divisor for (best,), (divisor,) in pairs):
+        shifted = top.isfinite() & (temperature != 1) & (top.abs() > SHIFT_FROM * temperature)
+        logits -= torch.where(shifted, top, 0)
+        # Beside a +inf, which wins, no other logit may become one.
+        temperature = torch.where(top == math.inf, 1, temperature)
+    logits /= temperature
+
+
+def keep_min_p(logits: Tensor, min_p: Tensor) -> None:
+    """Mask the tokens whose probability is below `min_p` `[n, 1]` times the best one's."""
+    floor = logits.amax(1, keepdim=True) + min_p.to(logits.dtype).log()
+    logits.masked_fill_(logits < floor, -math.inf)
+
+
+def is_greedy(temperature: Any, top_k: Any, top_p: Any) -> Any:
+    """For numbers or tensors: whether the best token is taken."""
+    return (temperature == 0) | ((top_p == 0) & (top_k <= 0))
+
+
+def has_top_k(top_k: Any, vocab_size: int) -> Any:
+    """For a number or a tensor: whether this k removes any token."""
+    return (top_k > 0) & (top_k < vocab_size)
+
+
+def log_softmax_(z: Tensor) -> None:
+    """In a row with +inf the lowest such id takes all, and a row of -inf stays as it is."""
+    top = z.amax(1, keepdim=True)
+    if len(rows := row_numbers(top[:, 0] == math.inf)):
+        make_certain(z, rows, z[rows].argmax(1))
+    z -= top.masked_fill(top.isinf(), 0)
+    z -= z.exp().sum(1, keepdim=True).clamp_(min=1).log_()
+
+
+def length_score(sums: Tensor, n: int, length_penalty: Tensor) -> Tensor:
+    """The scores of beams of n generated tokens."""
+    return torch.where(sums == 0, 0, sums / n**length_penalty)

@@ -1,0 +1,46 @@
+"""The host's side of a request: what `setup` knows, and who else may have a say in it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from decoding.kernels.protocol import TokenRows
+from decoding.layers.core.inputs import BatchSlots
+from decoding.params import SamplingParams
+
+
+class Request(NamedTuple):
+    """What the host remembers of the request in a slot."""
+
+    params: SamplingParams
+    seed: int
+    uses: int  # the bits of its layers
+
+
+class Admission(NamedTuple):
+    """The checked arguments of a `setup`, with one entry for each slot."""
+
+    slots: list[int]
+    params: Sequence[SamplingParams]
+    prompts: TokenRows
+    outputs: TokenRows | None
+
+
+class RequestHooks:
+    """For what concerns more than one slot or layer, such as the beams of a search."""
+
+    def check(self, params: SamplingParams, uses: int) -> None:
+        """Raise to refuse a request that uses the layers with these bits."""
+
+    def admit(self, admission: Admission) -> Callable[[], None] | None:
+        """Raise to refuse a `setup`, and change nothing. What this returns is called after it."""
+        return None
+
+    def released(self, slots: list[int]) -> None:
+        """Learn that these slots are free."""
+
+    def check_change(self, batch_slots: BatchSlots, call: str) -> None:
+        """Raise to refuse a call, such as "append", that would change these slots' tokens."""
+
+    def output_ids(self, slot: int) -> list[int] | None:
+        """A request's output, if that is not what its slot holds."""
+        return None
