@@ -19,6 +19,7 @@ class Capacity(BaseModel):
     max_draft_tokens: int = Field(default=8, ge=0, le=1024)
     max_beam_width: int = Field(default=1, ge=1, le=256)
     dense_bias: bool = False
+    prompt_placeholders: bool = False
     max_bias_entries: int = Field(default=1024, ge=1, le=1 << 21)
     max_end_ids: int = Field(default=64, ge=1, le=1 << 16)
     max_word_tokens: int = Field(default=2048, ge=1, le=1 << 20)

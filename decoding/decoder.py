@@ -129,6 +129,8 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         draft_parents: DraftParents | None = None,
         max_depth: int | None = None,
         out: VerifyResult | None = None,
+        cu_num_logits: Tensor | None = None,
+        draft_logits: Tensor | None = None,
     ) -> VerifyResult:
         """Add each row's accepted drafts and one more token, as plain decoding would draw them.
 
@@ -137,17 +139,22 @@ class DynamicDecodeLayer(BaseSamplingLayer):
                 position i + 1 follows draft i. Never written.
             batch_slots: As for `forward`.
             draft_ids: `[B, K]`, with -1 after a shorter draft; or a list for each row.
-            draft_probs: `[B, K, >= vocab_size]`: the distributions that the drafts were drawn from,
+            draft_probs: `[B, K, V]`: the distributions that the drafts were drawn from,
                 for rejection sampling. Without them, the tokens are those that `forward` draws.
             token_bitmask: int32 `[B, K + 1, ceil(vocab_size / 32)]`: a mask for each position.
             draft_parents: `[B, K]` or `[K]`, for a tree: the draft that each one follows, or -1.
             max_depth: The most drafts on one path of the tree. The default is K.
             out: An earlier result of the same shape, to overwrite.
+            cu_num_logits: `[B + 1]`, for flat `logits` `[N, V]` and `token_bitmask`: where each
+                row's positions start. A row with n positions has n - 1 drafts.
+            draft_logits: In place of `draft_probs`, the logits whose softmax those are.
         """
         if self._shards:
-            logits = self._shards.gather_drafts(logits)
+            logits = self._shards.gather_drafts(logits, flat=cu_num_logits is not None)
         prepare = None if self._can_fuse() else self._order.prepare_draw
-        drafts = DraftArguments(draft_ids, draft_probs, draft_parents, max_depth)
+        drafts = DraftArguments(
+            draft_ids, draft_probs, draft_parents, max_depth, cu_num_logits, draft_logits
+        )
         return verify(self._step_checks, prepare, logits, batch_slots, drafts, token_bitmask, out)
 
     def beams(self, slot: int) -> list[Beam]:

@@ -53,6 +53,7 @@ Count = Annotated[int, Field(ge=0, le=INT32_MAX)]
 TokenIds = Annotated[tuple[Count, ...], BeforeValidator(_one_or_many)]
 Word = Annotated[tuple[Count, ...], BeforeValidator(_listed), Field(min_length=1)]
 Words = Annotated[tuple[Word, ...], BeforeValidator(_listed)]
+Scope = Literal["sequence", "output"]
 
 
 class SamplingParams(BaseModel):
@@ -73,6 +74,8 @@ class SamplingParams(BaseModel):
     presence_penalty: Finite = 0.0
     frequency_penalty: Finite = 0.0
     penalize_prompt: bool = False
+    repetition_scope: Scope = "sequence"
+    reverse_penalties: bool = False
 
     dry_multiplier: Annotated[Finite, Field(ge=0)] = 0.0
     dry_base: Annotated[Finite, Field(ge=1)] = 1.75
@@ -81,7 +84,9 @@ class SamplingParams(BaseModel):
     dry_breakers: Words = ()
 
     min_tokens: Count = 0
+    min_tokens_ids: TokenIds = ()
     bad_words: Words = ()
+    bad_words_scope: Scope = "sequence"
     no_repeat_ngram_size: Count = 0
     allowed_ids: Annotated[TokenIds, Field(min_length=1)] | None = Field(default=None, repr=False)
     thinking_budget: Count | None = None
@@ -95,6 +100,7 @@ class SamplingParams(BaseModel):
     top_k: Annotated[int, Field(ge=-1)] = 0
     top_p: Fraction = 1.0
     top_p_mode: Literal["whole", "clipped"] = "whole"
+    top_p_joint: bool = False
     top_p_decay: PositiveFraction = 1.0
     top_p_min: PositiveFraction = 1e-6
     top_p_reset_id: Count | None = None
@@ -105,13 +111,16 @@ class SamplingParams(BaseModel):
     xtc_threshold: Fraction = 0.1
 
     seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1)] | None = None
+    fallback_id: Count | None = None
 
     end_ids: TokenIds = ()
     stop_words: Words = ()
-    max_tokens: Annotated[Count, Field(ge=1)] | None = None
+    max_tokens: Count | None = None
 
     logprobs: Count | None = None
     logprobs_mode: Literal["raw", "processed", "sampled"] = "raw"
+    logprob_ids: TokenIds = ()
+    return_rank: bool = False
 
     beam_width: Annotated[Count, Field(ge=1)] = 1
     length_penalty: Finite = 1.0
@@ -132,7 +141,17 @@ class SamplingParams(BaseModel):
             raise ValueError("thinking_budget needs the tokens of thinking_start and thinking_end")
         if self.n_best > self.beam_width:
             raise ValueError(f"n_best={self.n_best} must be at most beam_width={self.beam_width}")
+        if self.logprobs is None and (self.return_rank or self.logprob_ids):
+            raise ValueError("return_rank and logprob_ids need logprobs, which may be 0")
+        if self.penalize_prompt and self.repetition_scope == "output":
+            raise ValueError('penalize_prompt cannot go with repetition_scope="output"')
         return self
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle from an earlier release lacks the later fields, which take their defaults."""
+        fields = type(self).model_fields.items()
+        defaults = {name: field.default for name, field in fields if not field.is_required()}
+        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
 
     @classmethod
     def from_openai(cls, body: Any, defaults: Self | None = None, tokenizer: Any = None) -> Self:

@@ -1,7 +1,7 @@
 """What a step returns."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import torch
@@ -31,7 +31,7 @@ class Beam:
     """`NONE` for a beam that is still running."""
 
 
-# Each field's dtype, and whether it has `max_logprobs` columns. Wide types lead, to stay aligned.
+# Each field's dtype, and whether it has `max_logprobs` columns.
 RESULT_FIELDS = {
     "token_ids": (torch.int64, False),
     "top_ids": (torch.int64, True),
@@ -40,6 +40,7 @@ RESULT_FIELDS = {
     "cum_log_probs": (torch.float32, False),
     "num_tokens": (torch.int32, False),
     "finish_reasons": (torch.int32, False),
+    "ranks": (torch.int64, False),
 }
 
 
@@ -48,9 +49,10 @@ def _offsets(rows: int, top: int) -> tuple[tuple[int, ...], int]:
     """The byte at which each field starts, and the number of int64 words that hold them all."""
     starts, end = [], 0
     for dtype, wide in RESULT_FIELDS.values():
+        end += -end % dtype.itemsize
         starts.append(end)
         end += rows * (top if wide else 1) * dtype.itemsize
-    return tuple(starts), end // 8
+    return tuple(starts), -(-end // 8)
 
 
 class DecodeResult:
@@ -73,6 +75,8 @@ class DecodeResult:
     """int64 `[B, max_logprobs]`, best first; -1 in unused places."""
     top_log_probs: Tensor
     """float32 `[B, max_logprobs]`; -inf in unused places."""
+    ranks: Tensor
+    """int64 `[B]` with `return_rank`: how many values are at least the token's; 0 elsewhere."""
     probs: Tensor | None = None
     """float32 `[B, vocab_size]` with `return_probs`: the distribution of the draw."""
     parents: Tensor | None = None
@@ -135,6 +139,12 @@ class VerifyResult:
     """int64 `[B, K + 1, max_logprobs]`, best first; -1 in unused places."""
     top_log_probs: Tensor
     """float32 `[B, K + 1, max_logprobs]`; -inf in unused places."""
+    ranks: Tensor = field(default=None)  # type: ignore[assignment]
+    """int64 `[B, K + 1]`; 0 where not asked for, and in unused places."""
+
+    def __post_init__(self) -> None:
+        if self.ranks is None:
+            object.__setattr__(self, "ranks", torch.zeros_like(self.token_ids))
 
     @classmethod
     def _empty(cls, rows: int, positions: int, top: int, device: torch.device) -> "VerifyResult":
@@ -150,6 +160,7 @@ class VerifyResult:
             cum_log_probs=empty(torch.float32),
             top_ids=empty(torch.int64, positions, top),
             top_log_probs=empty(torch.float32, positions, top),
+            ranks=empty(torch.int64, positions),
         )
 
 

@@ -15,6 +15,7 @@ from decoding.kernels.protocol import (
     PackedRequest,
     Plan,
     PrepareDraw,
+    Scored,
     Step,
     TokenRows,
 )
@@ -30,6 +31,8 @@ class TorchRules(Protocol):
     def edit(self, logits: Tensor, slots: Tensor, *step_input: Tensor) -> None: ...
     def configure(self, plan: Plan, slots: Tensor) -> None: ...
     def finish(self, slots: Tensor, lengths: Tensor) -> Tensor | None: ...
+    def rescue(self, slots: Tensor) -> Tensor | None: ...
+    def report(self, scored: Scored, result: DecodeResult) -> None: ...
 
 
 class Sequences(Protocol):

@@ -17,11 +17,12 @@ class Column(IntEnum):
     TOP_K = 2
     BANNED_ID = 3
     TOKEN = 4
-    TEMPERATURE = 5
-    TOP_P = 6
-    MIN_P = 7
-    THRESHOLD = 8
-    PENALTY = 9
+    JOINT = 5
+    TEMPERATURE = 6
+    TOP_P = 7
+    MIN_P = 8
+    THRESHOLD = 9
+    PENALTY = 10
 
 
 Columns = Mapping[Column, Tensor | float]

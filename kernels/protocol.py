@@ -48,10 +48,11 @@ class Stage(IntEnum):
     DRAW = 5
     LATE_FILTER = 6
     FINISH = 7
+    REPORT = 8
 
 
 EDITING = Stage.PENALTY, Stage.EDIT, Stage.MASK
-DRAWING = Stage.DRAW, Stage.LATE_FILTER
+DRAWING = Stage.DRAW, Stage.LATE_FILTER, Stage.REPORT
 
 
 class LogprobsMode(IntEnum):
@@ -97,6 +98,15 @@ class TokenRows(NamedTuple):
 
     flat: Tensor  # int64
     bounds: list[int]
+    padded: bool = False  # all rows are as long, and the -1s that end a row are not part of it
+
+    def trimmed(self) -> "TokenRows":
+        """The rows without their padding. This synchronises."""
+        if not (self.padded and self.bounds[-1]):
+            return self
+        matrix = self.flat.view(len(self.bounds) - 1, -1)
+        present = (matrix != -1).flip(1).cumsum(1).flip(1) > 0
+        return TokenRows(matrix[present], [0, *present.sum(1).cumsum(0).tolist()])
 
     def lengths(self) -> list[int]:
         return [end - start for start, end in zip(self.bounds, self.bounds[1:], strict=False)]
@@ -195,9 +205,25 @@ class Drafts(NamedTuple):
     """Checked drafts, on the device."""
 
     ids: Tensor  # int32 or int64 [B, K], contiguous
-    probs: Tensor | None  # float32 [B, K, >= V]
+    probs: Tensor | None  # float32 [B, K, any width]; the missing columns are 0
     parents: Tensor | None  # int32 or int64 [B, K]; None for a chain
     max_depth: int
+    starts: Tensor | None  # int32 or int64 [B + 1], contiguous, if the logits are flat [N, V]
+
+    def at(self, tensor: Tensor, rows: Tensor, nodes: Tensor) -> Tensor:
+        """Of a step's logits or bitmasks, those at these rows' nodes."""
+        if self.starts is None:
+            return tensor[rows, nodes]
+        return tensor[(self.starts[rows] + nodes).clamp(0, len(tensor) - 1)]
+
+
+class Scored(NamedTuple):
+    """Some rows that have just drawn, as the layers of `Stage.REPORT` get them in torch."""
+
+    slots: Tensor
+    values: Tensor  # [n, V]: the logits of the distribution that each row's log-probs are of
+    tokens: Tensor
+    rows: Tensor  # their numbers in the result
 
 
 @dataclass
@@ -209,15 +235,17 @@ class Plan:
     top_k: Tensor = field(init=False)  # 0 is off
     top_p: Tensor = field(init=False)  # 1 is off
     clipped: Tensor = field(init=False)
+    joint: Tensor = field(init=False)  # top-p is measured on the row before top-k
     late: Tensor = field(init=False)  # a filter follows top-p
     needs_final: Tensor = field(init=False)  # the distribution of the draw is reported
+    certain: list[int] = field(init=False)  # after the draw: the rows that had no other choice
 
     def turn_off(self, device: torch.device) -> "Plan":
         """Set every row to draw from its logits as they are."""
         rows = len(self.seeds)
         self.top_k = torch.zeros(rows, dtype=torch.int32, device=device)
         self.top_p = torch.ones(rows, dtype=torch.float32, device=device)
-        self.clipped = self.late = self.needs_final = self.top_k.bool()
+        self.clipped = self.joint = self.late = self.needs_final = self.top_k.bool()
         return self
 
 

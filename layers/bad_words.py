@@ -14,7 +14,12 @@ class BadWordsLayer(BaseSamplingLayer):
     """Masks the last token of each of the `bad_words` whose other tokens end the sequence."""
 
     stage = Stage.MASK
-    fields = {"count": torch.int32, "has_phrases": torch.int32, "marks": torch.int32}
+    fields = {
+        "count": torch.int32,
+        "has_phrases": torch.bool,
+        "in_output": torch.bool,
+        "marks": torch.int32,
+    }
     _device_header = "bad_words.cuh"
     _shardable = True
 
@@ -27,12 +32,17 @@ class BadWordsLayer(BaseSamplingLayer):
     def pack(self, params: SamplingParams) -> Values:
         if not (words := params.bad_words):
             return None
-        has_phrases = max(map(len, words)) > 1
-        return {"has_phrases": has_phrases, **pack_words(words, "bad_words", self.capacity)}
+        return {
+            "has_phrases": max(map(len, words)) > 1,
+            "in_output": params.bad_words_scope == "output",
+            **pack_words(words, "bad_words", self.capacity),
+        }
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
         storage = self._slots.storage
         words = WordTables(storage, self.state, slots)
         every = torch.arange(len(words.rows), device=self.device)
-        banned = words.led_up_to(every, storage.core.length[slots[words.rows]])
+        owners = slots[words.rows]
+        banned = words.led_up_to(every, storage.core.length[owners])
+        banned &= ~self.state.in_output[owners] | (words.lengths - 1 <= storage.generated(owners))
         ban_(logits, words.rows[banned], words.last[banned])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from decoding.capacity import Capacity
 from decoding.kernels.checks import check_dtype
-from decoding.kernels.protocol import Driver, Plan, Route, Stage, Step, TokenChange
+from decoding.kernels.protocol import Driver, Plan, Route, Scored, Stage, Step, TokenChange
 from decoding.kernels.storage import Views
 from decoding.layers.core import inputs, user_checks
 from decoding.layers.core.by_layer import edit_own_rows
@@ -19,6 +19,7 @@ from decoding.layers.core.members import Member
 from decoding.layers.core.slots import Slots
 from decoding.layers.core.steps import StepChecks
 from decoding.params import SamplingParams
+from decoding.result import DecodeResult, FinishReason
 
 Values = Mapping[str, Any] | None
 Tables = Mapping[str, tuple[torch.dtype, int]]
@@ -123,13 +124,21 @@ class BaseSamplingLayer:
         prompts: TokenLists | None = None,
         outputs: TokenLists | None = None,
         cum_log_probs: Sequence[float] | Tensor | None = None,
+        *,
+        seeds: Sequence[int] | Tensor | None = None,
     ) -> None:
         """Start a request in each slot, erasing the last one. A call that fails changes nothing.
 
         `params` is one for all, or one each. To resume a request, pass its `outputs` so far, its
-        `cum_log_probs`, and parameters with its seed.
+        `cum_log_probs`, and its seed. `seeds` replace those of `params`, so requests can share one.
         """
-        self._slots.setup(batch_slots, params, prompts, outputs, cum_log_probs)
+        self._slots.setup(batch_slots, params, prompts, outputs, cum_log_probs, seeds)
+
+    def validate(
+        self, params: SamplingParams, prompt_length: int = 0, output_length: int = 0
+    ) -> None:
+        """Raise what `setup` would for such a request. This touches no slot, and no device."""
+        self._slots.validate(params, prompt_length, output_length)
 
     def forward(self, logits: Tensor, batch_slots: BatchSlots) -> Any:
         """Edit `logits` `[B, >= vocab_size]` in place, and return them. Row i is in slot i."""
@@ -163,7 +172,7 @@ class BaseSamplingLayer:
     def warmup(self, dtype: torch.dtype) -> None:
         """Compile and load all that `forward` needs for logits of this dtype."""
         check_dtype(dtype)
-        if self._member.spec.struct and self.stage != Stage.FINISH:
+        if self._member.spec.struct and self.stage < Stage.FINISH:
             self._slots.backend.warmup(Driver.EDIT, dtype)
 
     # What subclasses define and use.
@@ -220,6 +229,17 @@ class BaseSamplingLayer:
         """`[n, m]`: why each sequence, cut to `lengths` `[n, m]`, is finished; 0 if it is not."""
         return None
 
+    def _finish_at_start(self, params: SamplingParams) -> FinishReason:
+        """For every back end: why a request is finished before its first token, if it is."""
+        return FinishReason.NONE
+
+    def _rescue(self, slots: Tensor) -> Tensor | None:
+        """`[n]`: the tokens that these requests gain, in place of failing."""
+        return None
+
+    def _report(self, scored: Scored, result: DecodeResult) -> None:
+        """Add to the result of rows whose log-probs are in it already."""
+
     # How a step reaches `forward`.
 
     def _applied_layers(self) -> int:
@@ -233,7 +253,7 @@ class BaseSamplingLayer:
     def _has_work(self, wanted: int) -> bool:
         """Whether a step that needs the layers with these bits has to call `forward`.
 
-        Late filters and stop criteria act within a draw, so a drawing layer's does their work.
+        The layers from `Stage.LATE_FILTER` on act within the `forward` of a drawing layer.
         """
         return self.stage < Stage.DRAW and bool(self._member.spec.bit & wanted)
 
@@ -254,6 +274,11 @@ class BaseSamplingLayer:
         self, logits: Tensor, batch_slots: BatchSlots, bitmask: Tensor | None = None
     ) -> Tensor:
         step, backend = self._step_checks.check(logits, batch_slots, bitmask), self._slots.backend
+        if logits.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                "logits need a gradient, which an edit in place would make wrong; pass "
+                "logits.detach().clone(), or call this under torch.no_grad()"
+            )
         step.layers &= self._slots.wanted()
         if not (step.layers and len(logits)):
             return logits

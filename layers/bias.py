@@ -7,6 +7,7 @@ from torch import Tensor
 
 from decoding.capacity import Capacity
 from decoding.kernels.protocol import TILE, Stage
+from decoding.kernels.storage import Views
 from decoding.layers.base import BaseSamplingLayer, LayerFactory, Tables, Values
 from decoding.params import SamplingParams
 
@@ -16,11 +17,23 @@ def _add_bias(z: Tensor, bias: Tensor) -> Tensor:
     return torch.where(bias == -math.inf, z.clamp(max=-math.inf), z + bias)
 
 
+def _add_entries(logits: Tensor, slots: Tensor, state: Views, counts: Tensor) -> None:
+    used = torch.arange(int(counts.max()), device=logits.device) < counts[:, None]
+    rows, places = used.nonzero(as_tuple=True)
+    ids, values = state.ids[slots[rows], places], state.values[slots[rows], places]
+    logits[rows, ids] = _add_bias(logits[rows, ids], values)
+
+
+def _is_late(params: SamplingParams) -> bool:
+    """The other penalties are sums like the bias, so only beside this one does the order matter."""
+    return params.reverse_penalties and params.repetition_penalty != 1 and bool(params.logit_bias)
+
+
 class LogitBiasLayer(BaseSamplingLayer):
-    """Adds `logit_bias`."""
+    """Adds `logit_bias`, or keeps it for `LateLogitBiasLayer`."""
 
     stage = Stage.PENALTY
-    fields = {"count": torch.int32}
+    fields = {"count": torch.int32, "late": torch.bool}
     _device_header = "bias.cuh"
     _needs_history = False
     _shardable = True
@@ -41,14 +54,28 @@ class LogitBiasLayer(BaseSamplingLayer):
         self.capacity.require("max_bias_entries", len(bias), "this logit_bias")
         ids = sorted(bias)
         self.capacity.require_id(ids[-1], "logit_bias")
-        return {"count": len(ids), "ids": ids, "values": [bias[token] for token in ids]}
+        values = [bias[token] for token in ids]
+        return {"count": len(ids), "late": _is_late(params), "ids": ids, "values": values}
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
-        counts = self.state.count[slots, None]
-        used = torch.arange(int(counts.max()), device=self.device) < counts
-        rows, places = used.nonzero(as_tuple=True)
-        ids, values = self.state.ids[slots[rows], places], self.state.values[slots[rows], places]
-        logits[rows, ids] = _add_bias(logits[rows, ids], values)
+        _add_entries(logits, slots, self.state, self.state.count[slots] * ~self.state.late[slots])
+
+
+class LateLogitBiasLayer(BaseSamplingLayer):
+    """Adds `logit_bias` after the penalties, for `reverse_penalties`. It keeps no state."""
+
+    stage = Stage.PENALTY
+    _device_header = "late_bias.cuh"
+    _needs_history = False
+    _shardable = True
+
+    def pack(self, params: SamplingParams) -> Values:
+        return {} if _is_late(params) else None
+
+    def edit(self, logits: Tensor, slots: Tensor) -> None:
+        storage = self._slots.storage
+        state = Views(storage, storage.layout.sections["logit_bias"])
+        _add_entries(logits, slots, state, state.count[slots])
 
 
 class DenseBiasLayer(BaseSamplingLayer):

@@ -10,6 +10,8 @@ from decoding.kernels.checks import check_dtype
 from decoding.kernels.protocol import DRAWING, DrawOptions, Driver, Route, Stage, Step
 from decoding.layers.base import BaseSamplingLayer, LayerFactory
 from decoding.layers.core.inputs import BatchSlots
+from decoding.layers.fallback import FallbackLayer
+from decoding.layers.scores import ScoresLayer
 from decoding.layers.stop_criteria import StopCriteriaLayer
 from decoding.result import DecodeResult
 
@@ -20,7 +22,7 @@ class DrawingLayer(BaseSamplingLayer):
     """Draws for its own rows, with both k and p, and advances their slots.
 
     In a decoder, its `forward` also does the work of the late filters, which come between the cut
-    and the draw, and of the stop criteria, which judge the token.
+    and the draw, and of the layers that judge the token or report on it.
     """
 
     stage = Stage.DRAW
@@ -31,7 +33,13 @@ class DrawingLayer(BaseSamplingLayer):
         _BY_ROUTE.setdefault(cls._route, cls)
 
     def _lineup(self) -> Sequence[LayerFactory]:
-        return _BY_ROUTE[Route.TOP_K_ROWS], _BY_ROUTE[Route.OTHER_ROWS], StopCriteriaLayer
+        return (
+            _BY_ROUTE[Route.TOP_K_ROWS],
+            _BY_ROUTE[Route.OTHER_ROWS],
+            StopCriteriaLayer,
+            FallbackLayer,
+            ScoresLayer,
+        )
 
     def warmup(self, dtype: torch.dtype) -> None:
         check_dtype(dtype)

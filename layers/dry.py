@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.rules import distinct_placeholders
 from decoding.kernels.protocol import TILE, Stage
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
 from decoding.layers.core.words import WordTables, pack_words
@@ -93,10 +94,10 @@ class DryLayer(BaseSamplingLayer):
             spared = set(breakers.last[breakers.lengths == 1].tolist())
         repeats: dict[int, int] = {}
         if length and limit >= allowed:
-            backwards = storage.tokens[int(slot), first:length].flip(0)
+            backwards = distinct_placeholders(storage.tokens[int(slot), first:length].flip(0))
             tokens = backwards.tolist()
             for distance, run in _runs(backwards):
-                if run >= allowed and (token := tokens[distance - 1]) not in spared:
+                if run >= allowed and (token := tokens[distance - 1]) >= 0 and token not in spared:
                     repeats[token] = max(repeats.get(token, 0), min(run, limit))
         return repeats
 

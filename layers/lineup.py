@@ -5,14 +5,16 @@ from decoding.kernels.protocol import Stage
 from decoding.layers.allowed_ids import AllowedIdsLayer
 from decoding.layers.bad_words import BadWordsLayer
 from decoding.layers.base import LayerFactory
-from decoding.layers.bias import bias_layers
+from decoding.layers.bias import LateLogitBiasLayer, bias_layers
 from decoding.layers.dry import DryLayer
 from decoding.layers.epsilon_cutoff import EpsilonCutoffLayer
 from decoding.layers.eta_cutoff import EtaCutoffLayer
+from decoding.layers.fallback import FallbackLayer
 from decoding.layers.min_p import LateMinPLayer, MinPLayer
 from decoding.layers.min_tokens import MinTokensLayer
 from decoding.layers.no_repeat_ngram import NoRepeatNgramLayer
 from decoding.layers.penalty import PenaltyLayer
+from decoding.layers.scores import ScoresLayer
 from decoding.layers.stop_criteria import StopCriteriaLayer
 from decoding.layers.stop_words import StopWordsLayer
 from decoding.layers.temperature import TemperatureLayer
@@ -30,6 +32,7 @@ def default_layers(capacity: Capacity) -> list[LayerFactory]:
     return [
         *bias_layers(capacity),
         PenaltyLayer,
+        LateLogitBiasLayer,
         DryLayer,
         MinTokensLayer,
         BadWordsLayer,
@@ -49,6 +52,8 @@ def default_layers(capacity: Capacity) -> list[LayerFactory]:
         XtcLayer,
         StopCriteriaLayer,
         StopWordsLayer,
+        FallbackLayer,
+        ScoresLayer,
     ]
 
 

@@ -11,7 +11,7 @@ from decoding.params import SamplingParams
 
 
 class MinTokensLayer(BaseSamplingLayer):
-    """Masks the `end_ids` until `min_tokens` tokens have been generated."""
+    """Masks the `end_ids` and `min_tokens_ids` until `min_tokens` tokens have been generated."""
 
     stage = Stage.MASK
     fields = {"min_tokens": torch.int32, "count": torch.int32}
@@ -23,9 +23,11 @@ class MinTokensLayer(BaseSamplingLayer):
         return {"end_ids": (torch.int32, self.capacity.max_end_ids)}
 
     def pack(self, params: SamplingParams) -> Values:
-        if not (params.min_tokens and params.end_ids):
+        if not (params.min_tokens and (params.end_ids or params.min_tokens_ids)):
             return None
-        return {"min_tokens": params.min_tokens, **pack_end_ids(params, self.capacity)}
+        field = "end_ids and min_tokens_ids" if params.min_tokens_ids else "end_ids"
+        ids = pack_end_ids({*params.end_ids, *params.min_tokens_ids}, field, self.capacity)
+        return {"min_tokens": params.min_tokens, **ids}
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
         short = self._slots.storage.generated(slots) < self.state.min_tokens[slots]

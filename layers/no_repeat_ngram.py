@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.rules import ban_
+from decoding.kernels.portable.rules import ban_, distinct_placeholders
 from decoding.kernels.protocol import Stage
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
 from decoding.params import SamplingParams
@@ -29,9 +29,9 @@ class NoRepeatNgramLayer(BaseSamplingLayer):
     def edit(self, logits: Tensor, slots: Tensor) -> None:
         storage = self._slots.storage
         lengths, context = storage.core.length[slots], self.state.size[slots] - 1
-        tokens = storage.tokens[slots, : int(lengths.max())]
+        tokens = distinct_placeholders(storage.tokens[slots, : int(lengths.max())])
         steps = torch.arange(tokens.shape[1], device=self.device)
-        candidates = (steps >= context[:, None]) & (steps < lengths[:, None])
+        candidates = (steps >= context[:, None]) & (steps < lengths[:, None]) & (tokens >= 0)
         follows_last = tokens.roll(1, 1) == storage.core.last_token[slots, None]
         rows, places = (candidates & (follows_last | (context[:, None] == 0))).nonzero().unbind(1)
         back = 1

@@ -10,7 +10,7 @@ from torch import Tensor
 from decoding.kernels.portable.rules import repeat_penalty
 from decoding.kernels.protocol import TILE, Stage, TokenChange
 from decoding.layers.base import BaseSamplingLayer, LayerFactory, Tables, Values
-from decoding.layers.bias import bias_layers
+from decoding.layers.bias import LateLogitBiasLayer, bias_layers
 from decoding.layers.min_tokens import MinTokensLayer
 from decoding.layers.temperature import TemperatureLayer
 from decoding.params import SamplingParams
@@ -33,14 +33,22 @@ class PenaltyLayer(BaseSamplingLayer):
         "frequency": torch.float32,
         "inverse": torch.float32,  # of the repetition penalty
         "counts_prompt": torch.bool,
+        "skips_prompt": torch.bool,
+        "reversed": torch.bool,  # the repetition penalty comes last
         "raises": torch.bool,  # whether any logit may rise
-        "extreme": torch.bool,  # whether the kernels' quick arithmetic could overflow
+        "extreme": torch.bool,  # whether the kernels' quick arithmetic would not do
     }
     _device_header = "penalty.cuh"
     _shardable = True
 
     def _lineup(self) -> Sequence[LayerFactory]:
-        return *bias_layers(self.capacity), type(self), MinTokensLayer, TemperatureLayer
+        return (
+            *bias_layers(self.capacity),
+            type(self),
+            LateLogitBiasLayer,
+            MinTokensLayer,
+            TemperatureLayer,
+        )
 
     def tables(self) -> Tables:
         width, full = self.capacity.table_width, self.capacity.max_seq_len // _MAX_COUNT
@@ -58,15 +66,18 @@ class PenaltyLayer(BaseSamplingLayer):
         if repetition == 1 and not (presence or frequency):
             return None
         (repetition,) = array("f", [max(repetition, _LEAST_FLOAT32)])
-        extreme = not 1e-6 < repetition < 1e6 or max(abs(presence), abs(frequency)) > 1e20
+        reverse = params.reverse_penalties and repetition != 1 and bool(presence or frequency)
+        overflows = not 1e-6 < repetition < 1e6 or max(abs(presence), abs(frequency)) > 1e20
         return {
             "repetition": repetition,
             "presence": presence,
             "frequency": frequency,
-            "inverse": 0 if extreme else 1 / repetition,
+            "inverse": 0 if overflows else 1 / repetition,
             "counts_prompt": params.penalize_prompt,
+            "skips_prompt": params.repetition_scope == "output",
+            "reversed": reverse,
             "raises": repetition < 1 or presence < 0 or frequency < 0,
-            "extreme": extreme,
+            "extreme": overflows or reverse,
         }
 
     def _recount_full(self, counts: Tensor, full: Tensor, slots: Tensor, ids: Tensor) -> None:
@@ -91,9 +102,17 @@ class PenaltyLayer(BaseSamplingLayer):
             field.index_select(0, slots).index_select(0, rows)
             for field in (state.repetition, state.presence, state.frequency)
         )
-        z = repeat_penalty(logits[rows, ids], repetition)
-        fined = z - presence - frequency * counts
-        logits[rows, ids] = torch.where((counts > 0) & (z.abs() < math.inf), fined, z)
+
+        def fine(z: Tensor) -> Tensor:
+            return torch.where(
+                (counts > 0) & (z.abs() < math.inf), z - presence - frequency * counts, z
+            )
+
+        given, reverse = logits[rows, ids], state.reversed.index_select(0, slots)
+        z = fine(repeat_penalty(given, repetition))
+        if reverse.any():
+            z = torch.where(reverse[rows], repeat_penalty(fine(given), repetition), z)
+        logits[rows, ids] = z
 
     def reset(self, slots: Tensor) -> None:
         self.state.entries[slots] = 0
@@ -106,7 +125,8 @@ class PenaltyLayer(BaseSamplingLayer):
         entries = table[slots, ids].long()
         if change.prompt:
             counted = self.state.counts_prompt[slots]
-            entries, added = torch.where(counted, 0, _IN_PROMPT), added * counted
+            entries = torch.where(counted | self.state.skips_prompt[slots], 0, _IN_PROMPT)
+            added = added * counted
         counts = (entries & _MAX_COUNT) + (-added if change.taken_back else added)
         if change.taken_back:
             self._recount_full(counts, entries & _MAX_COUNT == _MAX_COUNT, slots, ids)

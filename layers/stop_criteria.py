@@ -13,11 +13,10 @@ from decoding.params import INT32_MAX, SamplingParams
 from decoding.result import FinishReason
 
 
-def pack_end_ids(params: SamplingParams, capacity: Capacity) -> dict[str, Any]:
+def pack_end_ids(ids: set[int], field: str, capacity: Capacity) -> dict[str, Any]:
     """The field `count` and the table `end_ids`."""
-    ids = set(params.end_ids)
-    capacity.require("max_end_ids", len(ids), "this list of end_ids")
-    capacity.require_id(max(ids, default=0), "end_ids")
+    capacity.require("max_end_ids", len(ids), f"this list of {field}")
+    capacity.require_id(max(ids, default=0), field)
     return {"count": len(ids), "end_ids": ids}
 
 
@@ -37,9 +36,13 @@ class StopCriteriaLayer(BaseSamplingLayer):
         return {"end_ids": (torch.int32, self.capacity.max_end_ids)}
 
     def pack(self, params: SamplingParams) -> Values:
-        if not (params.end_ids or params.max_tokens):
+        if not params.end_ids and params.max_tokens is None:
             return None
-        return {"max_tokens": params.max_tokens or INT32_MAX, **pack_end_ids(params, self.capacity)}
+        ends = pack_end_ids(set(params.end_ids), "end_ids", self.capacity)
+        return {"max_tokens": INT32_MAX if params.max_tokens is None else params.max_tokens, **ends}
+
+    def _finish_at_start(self, params: SamplingParams) -> FinishReason:
+        return FinishReason.LENGTH if params.max_tokens == 0 else FinishReason.NONE
 
     def forward(self, logits: Tensor | None, batch_slots: BatchSlots) -> Tensor:
         """Return the int32 finish reasons of these slots. `logits` is not read."""

@@ -10,6 +10,7 @@ from decoding.kernels.protocol import TINY, Plan, Route
 from decoding.kernels.storage import Reader
 from decoding.layers.base import Values
 from decoding.layers.drawing import DrawingLayer
+from decoding.layers.top_k import top_k_of
 from decoding.params import SamplingParams
 
 
@@ -23,7 +24,8 @@ class TopPSamplingLayer(DrawingLayer):
 
     fields = {
         "p": torch.float32,
-        "clipped": torch.int32,
+        "clipped": torch.bool,
+        "joint": torch.bool,
         "log2_decay": torch.float32,
         "least": torch.float32,
         "reset_id": torch.int32,
@@ -42,6 +44,7 @@ class TopPSamplingLayer(DrawingLayer):
         return {
             "p": max(params.top_p, TINY),
             "clipped": params.top_p_mode == "clipped",
+            "joint": params.top_p_joint and top_k_of(params, self.capacity.vocab_size) > 1,
             "log2_decay": math.log2(params.top_p_decay),
             "least": max(min(params.top_p, params.top_p_min), TINY),
             "reset_id": reset_id if decays and reset_id is not None else -1,
@@ -60,6 +63,8 @@ class TopPSamplingLayer(DrawingLayer):
         plan.top_p = torch.tensor(ps, dtype=torch.float32, device=self.device)
         if any(clipped := [state.clipped > 0 for state in states]):
             plan.clipped = torch.tensor(clipped, device=self.device)
+        if any(joint := [state.joint > 0 for state in states]):
+            plan.joint = torch.tensor(joint, device=self.device)
 
     def _steps_since(self, slot: int, token: int) -> int:
         """How many tokens of the slot's output follow the last `token`; all, if there is none."""

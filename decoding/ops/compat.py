@@ -41,17 +41,22 @@ def top_p_sampling_reject(
     top_p: float | Tensor,
     seed: int | Tensor = -1,
     top_k: int | Tensor | None = None,
+    *,
+    top_p_joint: bool = False,
 ) -> Tensor:
     """FastDeploy's call: int64 `[B, 1]`, drawn from the nucleus of `probs`, after any top-k.
 
     p = 0 is the arg-max. The seed -1 follows torch's generator. An invalid row gives 0; `sample`
-    with `from_probs` draws the same tokens, and tells which rows those are.
+    with `from_probs` draws the same tokens, and tells which rows those are. With `top_p_joint`, p
+    is measured on the row before top-k, as FastDeploy's own kernel does.
     """
     rows = Rows(probs, "probs")
     k = ZERO if top_k is None else rows.integer(top_k, "top_k", -1)
     p = rows.real(top_p, "top_p", 1)
     arguments = _paddle_seed(rows, seed), ZERO, ONE, k, p, ZERO, ZERO
-    return draw(probs, arguments, from_probs=True, zero_p_is_greedy=True)[0][:, None]
+    return draw(probs, arguments, from_probs=True, joint=top_p_joint, zero_p_is_greedy=True)[0][
+        :, None
+    ]
 
 
 def top_p_sampling(
@@ -104,6 +109,7 @@ def sample_greedy(
     output_all_probs: Tensor | None = None,
     vocab_size: int | None = None,
     top_p_mode: TopPMode = "whole",
+    top_p_joint: bool = False,
 ) -> Tensor:
     """rtp-llm's whole step, which samples in spite of its name. Returns bool `[B]`: the valid rows.
 
@@ -135,6 +141,7 @@ def sample_greedy(
         rows.real(top_p, "top_p", 1),
         rows.real(penalty, "repetition_penalty", positive=True),
         _early_end(rows, logits.shape[1], generated, min_lengths, eos_ids),
+        (None, int(top_p_joint)),
     )
     arguments = rows.seed(random_seed, "random_seed"), *checked
     tensors, numbers = [a[0] for a in arguments], [a[1] for a in arguments]

@@ -19,9 +19,9 @@ from decoding.ops.inputs import Argument
 _LIBRARY = torch.library.Library("decoding", "FRAGMENT")
 _SAMPLE_COLUMNS = (
     *(Column.SEED, Column.POSITION, Column.TEMPERATURE, Column.TOP_K),
-    *(Column.TOP_P, Column.MIN_P, Column.THRESHOLD),
+    *(Column.TOP_P, Column.MIN_P, Column.THRESHOLD, Column.JOINT),
 )
-_STEP_COLUMNS = (*_SAMPLE_COLUMNS[:5], Column.PENALTY, Column.BANNED_ID)
+_STEP_COLUMNS = (*_SAMPLE_COLUMNS[:5], Column.PENALTY, Column.BANNED_ID, Column.JOINT)
 
 Tensors = Sequence[Tensor | None]
 
@@ -37,7 +37,7 @@ def _define(
 
 
 def _columns(names: Sequence[Column], tensors: Tensors, numbers: Sequence[float]) -> Columns:
-    both = zip(names, tensors, numbers, strict=True)
+    both = zip(names, tensors, numbers, strict=False)  # columns that are left out keep defaults
     return {name: number if tensor is None else tensor for name, tensor, number in both}
 
 
@@ -93,11 +93,14 @@ def draw(
     return_probs: bool = False,
     clipped: bool = False,
     min_p_last: bool = False,
+    joint: bool = False,
     zero_p_is_greedy: bool = False,
     logprobs: int = -1,
     mode: int = 0,
 ) -> list[Tensor]:
     """`arguments` are the seed, position, temperature, top-k, top-p, min-p and threshold."""
+    if joint:
+        arguments = *arguments, (None, 1)
     tensors, numbers = [a[0] for a in arguments], [a[1] for a in arguments]
     flags = return_probs, from_probs, clipped, min_p_last, zero_p_is_greedy
     out: list[Tensor] = torch.ops.decoding.sample.default(

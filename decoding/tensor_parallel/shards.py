@@ -97,6 +97,9 @@ class Shards(RequestHooks):
 
     def _obstacle(self, params: SamplingParams, uses: int) -> str | None:
         """What a request uses that needs whole rows, if anything."""
+        k = top_k_of(params, self._slots.capacity.vocab_size)
+        if params.top_p_joint and k > 1 and has_top_p(params):
+            return "top_p_joint"
         members = (x for x in self._slots.members if x.spec.bit & uses & ~self._shardable)
         return next((member.layer.__class__.__name__ for member in members), None)
 
@@ -156,9 +159,9 @@ class Shards(RequestHooks):
         self._checks.check(logits, batch_slots, bitmask)
         return gather_columns(self.ranks, logits)
 
-    def gather_drafts(self, logits: Tensor) -> Tensor:
+    def gather_drafts(self, logits: Tensor, flat: bool) -> Tensor:
         """The same for a verification."""
-        self._checks.check_logits(logits, 3)
+        self._checks.check_logits(logits, 2 if flat else 3)
         return gather_columns(self.ranks, logits)
 
     def forward(

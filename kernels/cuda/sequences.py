@@ -11,7 +11,16 @@ from decoding.kernels.jit.program import KernelFile
 from decoding.kernels.layout import Struct
 from decoding.kernels.protocol import Change, PackedRequest, TokenRows
 
-_CHANGE_ARGS = Struct("ChangeArgs", SLOT_ARGS, change="i", payload="P", new_tokens="P", width="q")
+_CHANGE_ARGS = Struct(
+    "ChangeArgs",
+    SLOT_ARGS,
+    change="i",
+    padded="i",
+    placeholders="i",
+    payload="P",
+    new_tokens="P",
+    width="q",
+)
 _ADMISSION = Struct("Admission", state="q", first_part="q", parts="q", prompt="q")
 _TABLE_PART = Struct("TablePart", source="q", target="q", bytes="q")
 _MAX_PUT = 256
@@ -97,6 +106,8 @@ class CudaSequences:
             slots=payload.data_ptr() + slots_at,
             slot_stride=8,
             change=Change.ADMIT,
+            padded=prompts.padded,
+            placeholders=self._kernels.storage.capacity.prompt_placeholders,
             payload=payload.data_ptr(),
             new_tokens=tokens,
         )
@@ -111,7 +122,7 @@ class CudaSequences:
         else:
             bounds = bytearray(array("q", tokens.bounds))
             sent, arguments.new_tokens = self._send_with(bounds, tokens.flat)
-            arguments.payload = sent.data_ptr()
+            arguments.payload, arguments.padded = sent.data_ptr(), tokens.padded
         self._change(len(slots), arguments)
 
     def rewind(self, slots: Tensor, counts: Tensor) -> None:

@@ -35,6 +35,10 @@ _VERIFY_ARGS = Struct(
     probs="P",
     probs_stride="q",
     probs_node_stride="q",
+    probs_width="i",
+    wide_starts="i",
+    starts="P",  # null, or where each row's positions start among those of flat logits
+    num_logits="q",
     path="P",
     result=RESULT_ARGS,
 )
@@ -62,7 +66,10 @@ class CudaVerifier:
         nodes = torch.empty_like(
             step.slots, dtype=torch.int64, memory_format=torch.contiguous_format
         )
-        walk = self._walk_fields(drafts, step.result) | {"nodes": nodes.data_ptr()}
+        walk = self._walk_fields(drafts, step.result) | {
+            "nodes": nodes.data_ptr(),
+            "num_logits": len(step.logits),
+        }
         if prepare is None:
             self._walk_fused(step, drafts, walk, changing)
             return
@@ -72,9 +79,9 @@ class CudaVerifier:
             at, masks = (rows, nodes.clamp(min=0)), step.token_bitmask
             edited = prepare(
                 step.but(
-                    logits=step.logits[at],
+                    logits=drafts.at(step.logits, *at),
                     slots=step.slots.masked_fill(nodes < 0, -1),
-                    token_bitmask=None if masks is None else masks[at],
+                    token_bitmask=None if masks is None else drafts.at(masks, *at),
                 )
             )
             fields = self._kernels.row_fields(edited.but(slots=step.slots))
@@ -99,6 +106,8 @@ class CudaVerifier:
             "path": result.path.data_ptr(),
             "result": RESULT_ARGS.bind(max_logprobs=self._capacity.max_logprobs, **addresses),
         }
+        if drafts.starts is not None:
+            fields.update(starts=drafts.starts.data_ptr(), wide_starts=drafts.starts.itemsize == 8)
         if parents is not None:
             fields.update(
                 wide_parents=parents.itemsize == 8,
@@ -110,6 +119,7 @@ class CudaVerifier:
                 probs=probs.data_ptr(),
                 probs_stride=probs.stride(0),
                 probs_node_stride=probs.stride(1),
+                probs_width=probs.shape[2],
             )
         return fields
 
@@ -118,22 +128,24 @@ class CudaVerifier:
     ) -> None:
         rows, depths, masks = step.slots.shape[0], drafts.max_depth + 1, step.token_bitmask
         launch = self._kernels.launcher(VERIFY, "verify", step.logits.dtype)
-        walk["node_stride"] = step.logits.stride(1)
-        walk["bitmask_node_stride"] = 0 if masks is None else masks.stride(1)
+        walk["node_stride"] = step.logits.stride(-2)
+        walk["bitmask_node_stride"] = 0 if masks is None else masks.stride(-2)
+        if drafts.starts is not None:  # the kernel finds each row by its start
+            walk.update(row_stride=0, bitmask_stride=0)
         first = 0
         if depths > 1 and drafts.parents is None and rows * depths <= MAX_AHEAD:
             size = workspace_bytes(rows * (depths - 1), self._capacity.table_width)
             workspace = torch.empty(size, dtype=torch.uint8, device=step.slots.device)
             fields = self._kernels.row_fields(step, scans=rows * depths)
             ahead = _VERIFY_ARGS.bind(
-                **fields, **walk, ahead_workspace=workspace.data_ptr(), reach=depths
+                **fields | walk, ahead_workspace=workspace.data_ptr(), reach=depths
             )
             with changing(step.slots, 1):  # layers that observe in torch never look ahead
                 launch(rows * depths * ahead.blocks, ahead)
             if not step.layers & self._sequential:
                 return
             first = 1
-        arguments = _VERIFY_ARGS.bind(**self._kernels.row_fields(step), **walk, reach=1)
+        arguments = _VERIFY_ARGS.bind(**self._kernels.row_fields(step) | walk, reach=1)
         for depth in range(first, depths):
             arguments.depth = depth
             with changing(step.slots, 1):

@@ -3,15 +3,23 @@
 #include "core/reduce.cuh"
 #include "core/slot.cuh"
 
-// The whole block: copies n tokens to the sequence from position `at` on. Returns how many lead
-// the first that is outside the vocabulary.
+// The whole block: how many of n tokens are left without the -1s at their end.
+INLINE int without_padding(const long long* tokens, int n) {
+  int length = 0;
+  for (int i = threadIdx.x; i < n; i += kThreads)
+    if (tokens[i] != -1) length = i + 1;
+  return -block_min(-length);
+}
+
+// The whole block: copies n tokens to the sequence from position `at` on, with -1 for each that is
+// outside the vocabulary. Returns how many lead the first of those.
 INLINE int copy_tokens(const Row& row, int at, const long long* tokens, int n) {
   int valid = n;
   for (int i = threadIdx.x; i < n; i += kThreads) {
     long long token = tokens[i];
     bool known = token >= 0 && token < row.vocab;
     if (!known) valid = min(valid, i);
-    row.tokens()[at + i] = known ? token : 0;
+    row.tokens()[at + i] = known ? token : -1;
   }
   return block_min(valid);
 }
@@ -50,9 +58,10 @@ INLINE End admit(const ChangeArgs& args, Row& row) {
   __syncthreads();
   int n = row.prompt_length();
   const long long* prompt = static_cast<const long long*>(args.new_tokens) + admission.prompt;
-  bool valid = copy_tokens(row, 0, prompt, n) == n;
+  if (args.padded) publish(row.state.core.prompt_length, n = without_padding(prompt, n));
+  bool valid = copy_tokens(row, 0, prompt, n) == n || args.placeholders;
   reset_layers(row);
-  return {n, valid ? kNone : kError};
+  return {n, valid ? row.state.core.finish : kError};
 }
 
 // Adds tokens up to the first that finishes the request. Row i has the tokens from entry i of the
@@ -62,6 +71,7 @@ INLINE End append(const ChangeArgs& args, Row& row) {
   long long first = bounds ? bounds[blockIdx.x] : blockIdx.x * args.width;
   long long given = bounds ? bounds[blockIdx.x + 1] - first : args.width;
   const long long* tokens = static_cast<const long long*>(args.new_tokens) + first;
+  if (args.padded) given = without_padding(tokens, given);
   int from = row.length(), room = row.max_seq_len - from, n = given < room ? given : room;
   int valid = copy_tokens(row, from, tokens, n);
 
@@ -88,7 +98,7 @@ INLINE End take_back(int n, Row& row) {
   auto& core = row.state.core;
   int left = row.generated() - n;
   if (core.logprobs >= 0) {
-    float unknown = __int_as_float(kIntMax);
+    float unknown = NOT_A_NUMBER;
     publish(core.cum_log_prob, !left                    ? 0
                                : left >= core.sums_from ? sum_before(row, left)
                                                         : unknown);

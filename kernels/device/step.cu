@@ -28,13 +28,18 @@ KERNEL step(const StepArgs args) {
   }
   if (args.probs)
     write_probs(choice, args.vocab, static_cast<float*>(args.probs) + index * args.vocab);
-  if (int token = choice.token.id; unsigned(token) < unsigned(args.vocab)) {
-    float log_prob =
-        row.plan.logprobs >= 0 ? score_choice(choice, workspace, result.top(index)) : 0;
+  int token = choice.token.id;
+  float log_prob = 0;
+  if (unsigned(token) < unsigned(args.vocab)) {
+    if (row.plan.logprobs >= 0) log_prob = score_choice(choice, workspace, result.top(index));
+  } else if (shared().scanned) {
+    token = rescue(row), log_prob = row.plan.logprobs >= 0 ? NOT_A_NUMBER : 0;
+  }
+  if (token >= 0) {
     // Another warp stores what is known already, while warp 0 finds out whether the request ends.
     advance(token, log_prob, [&](float sum) {
       result.token_id(index) = token, result.log_prob(index) = log_prob;
-      result.num_tokens(index) = 1, result.sum(index) = sum;
+      result.num_tokens(index) = 1, result.sum(index) = sum, result.rank(index) = row.rank;
     });
     if (threadIdx.x == 0) result.finish_reason(index) = row.state.core.finish;
     return;

@@ -18,9 +18,28 @@ INLINE int load_index(const void* matrix, bool wide, long long place) {
   return min(max(static_cast<const long long*>(matrix)[place], -2ll), (long long)kIntMax);
 }
 
+// A row's positions among the logits. With flat logits it has none if its bounds make no sense.
+struct Positions {
+  int first, count;
+
+  // Any thread.
+  INLINE Positions(const VerifyArgs& args, long long index) : first(0), count(args.drafts + 1) {
+    if (!args.starts) return;
+    first = load_index(args.starts, args.wide_starts, index);
+    int end = load_index(args.starts, args.wide_starts, index + 1);
+    bool valid = (first >= 0) & (first < end) & (end <= args.num_logits);
+    count = valid ? min(end - first, count) : 0;
+    first = valid ? first : 0;
+  }
+
+  // Where a node's logits are. Those of a node that the row lacks are loaded, but never used.
+  INLINE long long of(int node) const { return first + (node < count ? node : 0); }
+};
+
 // Any thread: a row's draft i, or a negative number if there is none.
 INLINE int draft_id(const VerifyArgs& args, long long index, int i) {
-  return i < args.drafts ? load_index(args.ids, args.wide_ids, index * args.drafts + i) : -1;
+  if (i + 1 >= Positions(args, index).count) return -1;
+  return load_index(args.ids, args.wide_ids, index * args.drafts + i);
 }
 
 // The whole block: the first draft that follows a node and is this token, or -1.
@@ -48,6 +67,7 @@ struct Outputs {
       : result{args.result}, first(index * (args.drafts + 1)) {}
   INLINE long long& token(int depth) const { return result.token_id(first + depth); }
   INLINE float& log_prob(int depth) const { return result.log_prob(first + depth); }
+  INLINE long long& rank(int depth) const { return result.rank(first + depth); }
   INLINE TopOutput top(int depth) const { return result.top(first + depth); }
 };
 
@@ -71,9 +91,11 @@ INLINE void decide(const VerifyArgs& args, long long index, int node, int depth,
   if (shared().scanned)
     choice = args.probs && !filtered ? open_unfiltered(row, workspace) : choose(workspace);
   if (args.probs && choice.token.id >= 0 && !choice.certain) {
-    const float* q = static_cast<const float*>(args.probs) + index * args.probs_stride +
-                     node * args.probs_node_stride;
-    choice.token = accept_or_resample(draft < args.vocab ? draft : -1, draft >= 0 ? q : nullptr);
+    DraftProbs q = {static_cast<const float*>(args.probs) + index * args.probs_stride +
+                        node * args.probs_node_stride,
+                    draft >= 0 ? args.probs_width : 0};
+    bool unknown = draft >= 0 && draft < q.width && q.of[draft] != q.of[draft];
+    choice.token = unknown ? Token{0, -1} : accept_or_resample(draft < args.vocab ? draft : -1, q);
   }
   bool drew = unsigned(choice.token.id) < unsigned(args.vocab);
   Outputs outputs(args, index);
@@ -84,8 +106,10 @@ INLINE void decide(const VerifyArgs& args, long long index, int node, int depth,
     outputs.top(depth).clear_from(0);
   }
   if (threadIdx.x == 0) {
-    outputs.token(depth) = drew ? choice.token.id : -1;
-    outputs.log_prob(depth) = log_prob;
+    int token = drew ? choice.token.id : shared().scanned ? rescue(row) : -1;
+    if (!drew && row.plan.logprobs >= 0) log_prob = NOT_A_NUMBER;
+    outputs.token(depth) = token, outputs.log_prob(depth) = log_prob,
+    outputs.rank(depth) = row.rank;
   }
 }
 
@@ -99,7 +123,7 @@ INLINE void finish_row(const VerifyArgs& args, long long index, int count) {
     top.put(i, -1, -INF);
 #pragma unroll 1
   for (int depth = count + threadIdx.x; depth <= args.drafts; depth += kThreads) {
-    outputs.token(depth) = -1, outputs.log_prob(depth) = 0;
+    outputs.token(depth) = -1, outputs.log_prob(depth) = 0, outputs.rank(depth) = 0;
     if (depth < args.drafts) static_cast<long long*>(args.path)[index * args.drafts + depth] = -1;
   }
   if (threadIdx.x == 0) {
@@ -137,12 +161,12 @@ INLINE void commit(const VerifyArgs& args, long long index, int node, int end) {
   if (node < 0) finish_row(args, index, depth);
 }
 
-// Any thread: the arguments with which `scan_slot` reads a node's logits.
-INLINE RowArgs inputs_at(const VerifyArgs& args, int node, int ahead) {
+// Any thread: the arguments with which `scan_slot` reads the logits at a place.
+INLINE RowArgs inputs_at(const VerifyArgs& args, long long place, int ahead) {
   RowArgs inputs = args;
-  inputs.logits = static_cast<Logit*>(args.logits) + node * args.node_stride;
-  inputs.reference = static_cast<Logit*>(args.reference) + node * args.node_stride;
-  inputs.bitmask = static_cast<unsigned*>(args.bitmask) + node * args.bitmask_node_stride;
+  inputs.logits = static_cast<Logit*>(args.logits) + place * args.node_stride;
+  inputs.reference = static_cast<Logit*>(args.reference) + place * args.node_stride;
+  inputs.bitmask = static_cast<unsigned*>(args.bitmask) + place * args.bitmask_node_stride;
   if (ahead) {
     inputs.workspace = static_cast<Workspace*>(args.ahead_workspace) + (ahead - 1) * args.rows;
     inputs.counters = static_cast<unsigned*>(args.ahead_counters) + ahead * args.rows;
@@ -159,8 +183,9 @@ KERNEL verify(const VerifyArgs args) {
   if (node < 0) return;
 
   int draft_before = ahead ? draft_id(args, index, ahead - 1) : 0;
+  Positions positions(args, index);
   auto plan_position = [&] {
-    if (row.state.core.uses & args.refused) return false;
+    if (row.state.core.uses & args.refused || !positions.count) return false;
     if (ahead) {
       if (!looks_ahead(args, row) || draft_before < 0) return false;
       if (threadIdx.x == 0) {
@@ -171,8 +196,8 @@ KERNEL verify(const VerifyArgs args) {
     }
     return true;
   };
-  const Workspace* workspace = scan_slot(inputs_at(args, node, ahead), place, args.probs,
-                                         plan_position, [] { prepare_draw(); });
+  const Workspace* workspace = scan_slot(inputs_at(args, positions.of(node), ahead), place,
+                                         args.probs, plan_position, [] { prepare_draw(); });
   if (!workspace) return;
   decide(args, index, node, args.depth + ahead, workspace);
   if (shared().scanned && ahead && threadIdx.x == 0) row.state.core.length -= ahead;

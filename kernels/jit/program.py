@@ -119,6 +119,7 @@ def _layer_lists(layers: Sequence[LayerSpec], wide: bool) -> str:
         + bits("kMaskLayers", [Stage.MASK])
         + bits("kEarlyLayers", [Stage.EARLY_FILTER])
         + bits("kLateLayers", [Stage.LATE_FILTER])
+        + bits("kReportLayers", [Stage.REPORT])
     )
 
 

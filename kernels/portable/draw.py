@@ -35,6 +35,7 @@ class _Row(NamedTuple):
     k: int
     p: float
     clipped: bool
+    joint: bool
     late: bool
     needs_final: bool
 
@@ -199,7 +200,14 @@ def _top_k_candidates(z: Tensor, rows: list[_Row]) -> Iterator[Candidates]:
             if any(row.k < most for row in group):
                 ranks = torch.arange(values.shape[1], device=z.device)
                 values.masked_fill_(ranks >= _column([row.k for row in group], z), -math.inf)
-            yield group, _cut_top_p(values, group), ids
+            mass = None
+            if joint := [i for i, row in enumerate(group) if row.joint]:
+                mass, whole = (
+                    values.exp().sum(1, keepdim=True),
+                    take(z, [group[i].number for i in joint]),
+                )
+                mass[joint] = weights(whole).sum(1, keepdim=True, dtype=torch.float64)
+            yield group, _cut_top_p(values, group, mass), ids
 
 
 def _top_p_candidates(z: Tensor, rows: list[_Row]) -> Iterator[Candidates]:
@@ -249,7 +257,7 @@ def choose(z: Tensor, plan: Plan, filter_late: LateFilters = lambda z, rows: Non
     Rows that need their final distribution are left in `z` as its logits; others may be changed.
     """
     require_float64(z.device)
-    columns = plan.top_k, plan.top_p, plan.clipped, plan.late, plan.needs_final
+    columns = plan.top_k, plan.top_p, plan.clipped, plan.joint, plan.late, plan.needs_final
     rows = map(_Row, itertools.count(), plan.seeds, plan.positions, *(c.tolist() for c in columns))
     certain: list[_Row] = []
     with_k: list[_Row] = []
@@ -261,7 +269,8 @@ def choose(z: Tensor, plan: Plan, filter_late: LateFilters = lambda z, rows: Non
             (certain if row.k == 1 or top == math.inf else unsure).append(row)
 
     tokens = [-1] * z.shape[0]
-    if numbers := _numbers(certain):
+    plan.certain = _numbers(certain)
+    if numbers := plan.certain:
         for number, token in zip(numbers, take(z, numbers).argmax(1).tolist(), strict=True):
             tokens[number] = token
         if final := [row.number for row in certain if row.needs_final]:
@@ -279,14 +288,19 @@ def choose(z: Tensor, plan: Plan, filter_late: LateFilters = lambda z, rows: Non
     return torch.tensor(tokens, dtype=torch.int64, device=z.device)
 
 
-def score(z: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The log-probs of `tokens` `[n]`, and the ids and log-probs of the best `top` tokens."""
+def log_probs_at(z: Tensor, ids: Tensor) -> Tensor:
+    """float32 `[n, m]`: each row's log-probs at `ids` `[n, m]`."""
     require_float64(z.device)
     best = z.amax(1, keepdim=True)
     if rows := [row for row, (value,) in enumerate(best.tolist()) if value == math.inf]:
         z, best[rows] = z.clone(), 0
         make_certain(z, rows, z[rows].argmax(1))
     log_mass = (z - best).exp_().sum(1, keepdim=True, dtype=torch.float64).log()
-    values, ids = ranked(z, top) if top else (z[:, :0], tokens[:, None][:, :0])
-    log_probs = (torch.cat((z.gather(1, tokens[:, None]), values), 1) - best - log_mass).float()
+    return (z.gather(1, ids) - best - log_mass).float()
+
+
+def score(z: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-probs of `tokens` `[n]`, and the ids and log-probs of the best `top` tokens."""
+    ids = ranked(z, top)[1] if top else tokens[:, None][:, :0]
+    log_probs = log_probs_at(z, torch.cat((tokens[:, None], ids), 1))
     return log_probs[:, 0], ids.masked_fill(log_probs[:, 1:] == -math.inf, -1), log_probs[:, 1:]

@@ -90,6 +90,7 @@ def _plan(cells: Cells, vocab: int, options: Options) -> Plan:
     plan.top_k = torch.where(greedy, 1, k * has_top_k(k, vocab)).int()
     plan.top_p = _positive_or_one(p)
     plan.clipped = plan.clipped | options.clipped
+    plan.joint = cells[Column.JOINT] != 0
     plan.late = (cells[Column.THRESHOLD] > 0) | ((cells[Column.MIN_P] > 0) & options.min_p_last)
     return plan
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.draw import log_probs_at as log_probs_at
 from decoding.kernels.portable.draw import make_certain, row_numbers
 from decoding.kernels.protocol import SHIFT_FROM
 
@@ -71,3 +72,9 @@ def log_softmax_(z: Tensor) -> None:
 def length_score(sums: Tensor, n: int, length_penalty: Tensor) -> Tensor:
     """The scores of beams of n generated tokens."""
     return torch.where(sums == 0, 0, sums / n**length_penalty)
+
+
+def distinct_placeholders(tokens: Tensor) -> Tensor:
+    """Sequences in which each -1 is another number below -1, so that it equals nothing."""
+    places = torch.arange(tokens.shape[-1], dtype=tokens.dtype, device=tokens.device)
+    return torch.where(tokens < 0, -2 - places, tokens)

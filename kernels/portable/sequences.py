@@ -38,7 +38,7 @@ class TorchSequences:
         return tensor.to(self.storage.device)
 
     def admit(self, slots: list[int], requests: list[PackedRequest], prompts: TokenRows) -> None:
-        storage = self.storage
+        storage, prompts = self.storage, prompts.trimmed()
         rows = self.upload(prompts.flat).split(prompts.lengths())
         for slot, (state, tables), prompt in zip(slots, requests, rows, strict=True):
             storage.states[slot, : len(state)] = torch.frombuffer(state, dtype=torch.uint8)
@@ -46,8 +46,10 @@ class TorchSequences:
                 data = torch.frombuffer(items, dtype=torch.uint8)
                 storage.tables[slot, offset : offset + len(data)] = data
             known = (prompt >= 0) & (prompt < self._vocab)
-            storage.tokens[slot, : len(prompt)] = prompt * known
-            self._core.finish[slot] = FinishReason.ERROR * ~known.all()
+            storage.tokens[slot, : len(prompt)] = torch.where(known, prompt, -1)
+            self._core.prompt_length[slot] = len(prompt)
+            if not (storage.capacity.prompt_placeholders or known.all()):
+                self._core.finish[slot] = FinishReason.ERROR
         index = self.slot_tensor(slots)
         self._move_end(index, self._core.prompt_length[index])
 
@@ -99,6 +101,7 @@ class TorchSequences:
 
     def append(self, slots: Tensor, tokens: TokenRows | Tensor, resumes: bool = False) -> None:
         if isinstance(tokens, TokenRows):  # here a negative id is invalid, and no padding
+            tokens = tokens.trimmed()
             flat = torch.where(tokens.flat < 0, self._vocab, tokens.flat)
             tokens = pad_sequence(list(flat.split(tokens.lengths())), True, -1)
         slots = self.storage.index(slots)

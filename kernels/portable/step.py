@@ -15,6 +15,7 @@ from decoding.kernels.protocol import (
     LogprobsMode,
     Plan,
     Route,
+    Scored,
     Stage,
     Step,
 )
@@ -36,6 +37,7 @@ class TorchStep:
         self._vocab = self.storage.capacity.vocab_size
         specs = [layer.spec for layer in sequences.layers]
         self._top_k = sum(spec.bit for spec in specs if spec.route is Route.TOP_K_ROWS)
+        self._reporting = sum(spec.bit for spec in specs if spec.stage is Stage.REPORT)
         self._late = sum(spec.bit for spec in specs if spec.stage is Stage.LATE_FILTER)
 
     def _tensor(self, values: Sequence[float], dtype: torch.dtype = torch.int64) -> Tensor:
@@ -97,6 +99,7 @@ class TorchStep:
             return
         put_(result.num_tokens, shown, 0)
         put_(result.log_probs, shown, 0)
+        put_(result.ranks, shown, 0)
         put_(result.top_ids, shown, -1)
         put_(result.top_log_probs, shown, -math.inf)
         if result.probs is not None:
@@ -136,7 +139,7 @@ class TorchStep:
             redraw(z, plan, tokens)
         drew = [i for i, token in enumerate(tokens.tolist()) if token >= 0]
         if len(drew) < slots.shape[0]:
-            self._core.finish[slots[tokens < 0]] = FinishReason.ERROR
+            self._fail(slots[tokens < 0], self._tensor(numbers)[tokens < 0], result)
         if not drew:
             return
         z, reference, slots, rows, tokens = (
@@ -150,6 +153,27 @@ class TorchStep:
             self._score(result, *(take(x, scored) for x in (z, reference, slots, rows, tokens)))
         self._sequences.advance(slots, tokens)
 
+    def _fail(self, slots: Tensor, rows: Tensor, result: DecodeResult) -> None:
+        """End the requests of rows that have drawn nothing, but for those that a layer rescues."""
+        tokens = torch.full_like(slots, -1)
+        for layer, own in self._sequences.users(-1, slots):
+            if (given := layer.rescue(slots[own])) is not None:
+                tokens[own] = given.long()
+        self._core.finish[slots[tokens < 0]] = FinishReason.ERROR
+        if (rescued := tokens >= 0).any():
+            scored = rescued & (self._core.logprobs[slots] >= 0)
+            result.num_tokens[rows[rescued]], result.log_probs[rows[scored]] = 1, math.nan
+            self._add_to_sums(slots[scored], math.nan)
+            self._sequences.advance(slots[rescued], tokens[rescued])
+
+    def _add_to_sums(self, slots: Tensor, log_probs: Tensor | float) -> None:
+        """Count the log-probs of tokens that are about to be added."""
+        core = self._core
+        position, before = self.storage.generated(slots), core.cum_log_prob[slots]
+        core.sums[slots, position % REWIND_WINDOW] = before
+        core.sums_from[slots] = core.sums_from[slots].clamp(min=position + (1 - REWIND_WINDOW))
+        core.cum_log_prob[slots] = before + log_probs
+
     def _score(
         self,
         result: DecodeResult,
@@ -160,7 +184,7 @@ class TorchStep:
         tokens: Tensor,
     ) -> None:
         """Report and sum the log-probs of tokens that are about to be added."""
-        core, states = self._core, self.storage.read_core(slots)
+        states = self.storage.read_core(slots)
         if any(sampled := [s.logprobs_mode == LogprobsMode.SAMPLED for s in states]):
             reference = torch.where(self._tensor(sampled, torch.bool)[:, None], z, reference)
         wanted = [s.logprobs for s in states]
@@ -169,7 +193,6 @@ class TorchStep:
         put_(result.log_probs, rows, log_probs)
         put_(result.top_ids[:, : ids.shape[1]], rows, ids.masked_fill(unused, -1))
         put_(result.top_log_probs[:, : ids.shape[1]], rows, best.masked_fill(unused, -math.inf))
-        position, before = self.storage.generated(slots), core.cum_log_prob[slots]
-        core.sums[slots, position % REWIND_WINDOW] = before
-        core.sums_from[slots] = core.sums_from[slots].clamp(min=position + (1 - REWIND_WINDOW))
-        core.cum_log_prob[slots] = before + log_probs
+        for layer, own in self._sequences.users(self._reporting, slots):
+            layer.report(Scored(*(take(x, own) for x in (slots, reference, tokens, rows))), result)
+        self._add_to_sums(slots, log_probs)

@@ -21,7 +21,7 @@ from decoding.kernels.protocol import (
 from decoding.philox import Purpose, uniforms
 from decoding.result import DecodeResult, FinishReason, VerifyResult
 
-_PER_TOKEN = "log_probs", "top_ids", "top_log_probs"
+_PER_TOKEN = "log_probs", "top_ids", "top_log_probs", "ranks"
 
 
 def _children(drafts: Drafts, rows: Tensor, nodes: Tensor, tokens: Tensor) -> Tensor:
@@ -32,12 +32,20 @@ def _children(drafts: Drafts, rows: Tensor, nodes: Tensor, tokens: Tensor) -> Te
     return torch.where(matches.any(1), matches.byte().argmax(1), -1)
 
 
+def _within_bounds(drafts: Drafts, starts: Tensor, num_logits: int) -> tuple[Drafts, Tensor]:
+    """For flat logits: the drafts that have any, and the rows whose bounds make no sense."""
+    first, end = starts[:-1].long(), starts[1:].long()
+    places = torch.arange(drafts.ids.shape[1], device=starts.device)
+    ids = drafts.ids.masked_fill(places + 1 >= (end - first)[:, None], -1)
+    return drafts._replace(ids=ids), (first < 0) | (first >= end) | (end > num_logits)
+
+
 def _find(cdf: Tensor, u: float) -> int:
     return int(torch.searchsorted(cdf, u * cdf[-1], right=True))
 
 
 def accept_or_resample(weight: Tensor, draft: int, q: Tensor, seed: int, position: int) -> int:
-    """The draft, or a token from what `weight` exceeds `q` by."""
+    """The draft, or a token from what `weight` exceeds `q` by; -1 if the draft's q is a NaN."""
     cdf = weight.cumsum(0, dtype=torch.float64)
     mass = float(cdf[-1])
 
@@ -45,6 +53,8 @@ def accept_or_resample(weight: Tensor, draft: int, q: Tensor, seed: int, positio
         return max(0.0, float(q[token])) * mass  # a NaN counts as 0
 
     if 0 <= draft < len(weight):
+        if q[draft].isnan():
+            return -1
         u = uniforms(seed, position, Purpose.ACCEPT_DRAFT)[1]
         if u * rival(draft) < float(weight[draft]):
             return draft
@@ -67,8 +77,10 @@ def _by_rejection(drafts: Drafts, probs: Tensor, rows: Tensor, depth: int) -> Re
 
     def redraw(z: Tensor, plan: Plan, tokens: Tensor) -> None:
         for i, (row, draft) in enumerate(zip(rows.tolist(), ids, strict=True)):
-            if tokens[i] >= 0:
-                q = probs[row, depth] if draft >= 0 else z.new_zeros(1).expand(z.shape[1])
+            if tokens[i] >= 0 and i not in plan.certain:
+                q = z.new_zeros(z.shape[1], dtype=probs.dtype)
+                if draft >= 0:
+                    q[: probs.shape[2]] = probs[row, depth]
                 stream = plan.seeds[i], plan.positions[i]
                 tokens[i] = accept_or_resample(weights(z[i, None])[0], draft, q, *stream)
 
@@ -95,17 +107,23 @@ class TorchVerifier:
         for tensor in (result.token_ids, result.top_ids, result.path):
             tensor.fill_(-1)
         result.log_probs.zero_()
+        result.ranks.zero_()
         result.top_log_probs.fill_(-math.inf)
-        refused = storage.running(index) & storage.using(index, self._refused)
-        storage.core.finish[index[refused]] = int(FinishReason.ERROR)
+        refused = storage.using(index, self._refused)
+        if drafts.starts is not None:
+            drafts, senseless = _within_bounds(drafts, drafts.starts, len(step.logits))
+            refused |= senseless
+        storage.core.finish[index[refused & storage.running(index)]] = int(FinishReason.ERROR)
         rows = row_numbers(storage.running(index))
         nodes = torch.zeros_like(rows)
         for depth in range(drafts.max_depth + 1):
             if not len(rows):
                 break
             drawn = DecodeResult(len(rows), storage.capacity.max_logprobs, storage.device)
-            mask = None if masks is None else masks[rows, nodes]
-            edited = prepare(Step(step.layers, step.logits[rows, nodes], index[rows], mask, drawn))
+            mask = None if masks is None else drafts.at(masks, rows, nodes)
+            edited = prepare(
+                Step(step.layers, drafts.at(step.logits, rows, nodes), index[rows], mask, drawn)
+            )
             redraw = (
                 None if drafts.probs is None else _by_rejection(drafts, drafts.probs, rows, depth)
             )

@@ -13,10 +13,12 @@ from torch import Tensor
 from decoding.capacity import Capacity
 from decoding.kernels.checks import check_integers, check_tensor
 from decoding.kernels.protocol import TokenRows
-from decoding.params import FLOAT32_MAX
+from decoding.params import FLOAT32_MAX, SamplingParams
 
 BatchSlots = Sequence[int] | Tensor
 TokenLists = Sequence[Sequence[int] | Tensor] | Tensor
+
+_NO_TOKENS = torch.empty(0, dtype=torch.int64, device="cpu")
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:
@@ -86,7 +88,7 @@ def _token_tensor(row: Any, name: str) -> Tensor:
     except OverflowError:
         raise ValueError(f"{name} holds the token id {max(row, key=abs)}, which is none") from None
     if not items:
-        return torch.empty(0, dtype=torch.int64, device="cpu")
+        return _NO_TOKENS
     return torch.frombuffer(items, dtype=torch.int64)
 
 
@@ -100,15 +102,23 @@ def check_ids(tokens: Tensor, name: str, capacity: Capacity, device: torch.devic
 
 
 def token_rows(
-    rows: TokenLists | None, name: str, slots: int, capacity: Capacity, device: torch.device
+    rows: TokenLists | None,
+    name: str,
+    slots: int,
+    capacity: Capacity,
+    device: torch.device,
+    any_id: bool = False,
 ) -> TokenRows:
     """One list of tokens per slot, end to end, on the host or on the device."""
     if rows is None or slots == len(rows) == 0:
-        return TokenRows(torch.empty(0, dtype=torch.int64, device="cpu"), [0] * (slots + 1))
+        return TokenRows(_NO_TOKENS, [0] * (slots + 1))
     check_count(len(rows), name, slots)
     if isinstance(rows, Tensor) and rows.dim() == 2:
         check_integers(rows, name)
-        flat, bounds = rows.reshape(-1), [row * rows.shape[1] for row in range(slots + 1)]
+        bounds = [row * rows.shape[1] for row in range(slots + 1)]
+        found = TokenRows(rows.reshape(-1).long().contiguous(), bounds, padded=True)
+        if rows.is_cpu and (rows[:, -1:] == -1).any():
+            found = found.trimmed()
     else:
         parts = [_token_tensor(row, name) for row in rows]
         bounds = [0, *itertools.accumulate(part.shape[0] for part in parts)]
@@ -116,8 +126,10 @@ def token_rows(
         if len(places := {part.device for part in parts}) > 1:
             raise ValueError(f"{name} mixes the devices {places}; put all its rows on one")
         flat = torch.cat(parts) if len(parts) > 1 else parts[0]
-    check_ids(flat, name, capacity, device)
-    return TokenRows(flat.long().contiguous(), bounds)
+        found = TokenRows(flat.long().contiguous(), bounds)
+    if not (any_id and found.flat.is_cpu):
+        check_ids(found.flat, name, capacity, device)
+    return found
 
 
 def new_tokens(
@@ -153,4 +165,18 @@ def sums(
     for value in values:
         if value > FLOAT32_MAX or -math.inf < value < -FLOAT32_MAX:
             raise ValueError(f"cum_log_probs must be sums of log-probs in float32, not {value}")
+    return values
+
+
+def seeds(
+    given: Sequence[int] | Tensor | None, params: Sequence[SamplingParams]
+) -> Sequence[int | None]:
+    """Each request's seed, or None if it needs a fresh one."""
+    if given is None:
+        return [each.seed for each in params]
+    values = integer_list(given, "seeds")
+    check_count(len(values), "seeds", len(params))
+    for seed in (min(values, default=0), max(values, default=0)):
+        if not -(2**63) <= seed < 2**64:
+            raise ValueError(f"seeds must be from -2**63 to 2**64 - 1, not {seed}")
     return values

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from decoding.kernels.protocol import LayerSpec, Plan
+from decoding.kernels.protocol import LayerSpec, Plan, Scored
 from decoding.layers.core import user_checks, user_cuda
 from decoding.params import SamplingParams
+from decoding.result import DecodeResult
 
 if TYPE_CHECKING:
     from decoding.layers.base import BaseSamplingLayer, Values
@@ -61,6 +62,12 @@ class Member:
 
     def finish(self, slots: Tensor, lengths: Tensor) -> Tensor | None:
         return self.layer._finish(slots, lengths)
+
+    def rescue(self, slots: Tensor) -> Tensor | None:
+        return self.layer._rescue(slots)
+
+    def report(self, scored: Scored, result: DecodeResult) -> None:
+        self.layer._report(scored, result)
 
 
 class UserMember(Member):

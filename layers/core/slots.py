@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +38,14 @@ _MAX_LAYERS = 63  # each has a bit of an int64
 _MODES = {mode.name.lower(): mode for mode in LogprobsMode}
 _EVERY_ROW = DrawOptions()
 _UNOBSERVED = contextlib.nullcontext(False)
+
+
+class _Packed(NamedTuple):
+    """What follows from a request's parameters alone."""
+
+    request: PackedRequest  # all but its core
+    uses: int  # the bits of its layers
+    finish: int  # the reason with which it starts
 
 
 class Slots:
@@ -89,6 +97,7 @@ class Slots:
             (x.pack, x.spec.bit, section.pack)
             for x, section in zip(self.members, sections, strict=True)
         ]
+        self._finishing = [x for x in self.members if x.spec.stage is Stage.FINISH]
         self.backend = backend_for(self.device, self.capacity, layout, self.members)
         self.storage = self.backend.storage
         self._observers = [
@@ -188,8 +197,7 @@ class Slots:
 
     # The calls.
 
-    def _pack(self, params: SamplingParams) -> tuple[PackedRequest, int]:
-        """A request but for its core, and the bits of the layers that it uses."""
+    def _pack(self, params: SamplingParams) -> _Packed:
         if not isinstance(params, SamplingParams):
             raise TypeError(f"params must hold SamplingParams, not {type(params).__name__}")
         if params.logprobs:
@@ -201,12 +209,21 @@ class Slots:
                 uses |= bit
         for hooks in self.hooks:
             hooks.check(params, uses)
-        return request, uses
+        reasons = (x.layer._finish_at_start(params) for x in self._finishing if x.spec.bit & uses)
+        return _Packed(request, uses, min(filter(None, reasons), default=0))
 
     def _check_room(self, prompt: int, output: int) -> None:
         if prompt + max(output, 1) > self.capacity.max_seq_len:
             what = f"a prompt of {prompt} tokens with {max(output, 1)} of output"
             self.capacity.require("max_seq_len", prompt + max(output, 1), what)
+
+    def validate(self, params: SamplingParams, prompt_length: int, output_length: int) -> None:
+        if min(inputs.integer_list([prompt_length, output_length], "the lengths")) < 0:
+            raise ValueError(
+                f"the lengths must be at least 0, not {prompt_length} and {output_length}"
+            )
+        self._pack(params)
+        self._check_room(prompt_length, output_length)
 
     def setup(
         self,
@@ -215,13 +232,16 @@ class Slots:
         prompts: TokenLists | None,
         outputs: TokenLists | None,
         cum_log_probs: Sequence[float] | Tensor | None,
+        seeds: Sequence[int] | Tensor | None,
     ) -> None:
         slots = self.host_slots(batch_slots, "setup")
         count, capacity = len(slots), self.capacity
         each = params if isinstance(params, Sequence) else [params] * count
         inputs.check_count(len(each), "params", count)
         packed = {key: self._pack(p) for key, p in {id(p): p for p in each}.items()}
-        prompt_rows = inputs.token_rows(prompts, "prompts", count, capacity, self.device)
+        prompt_rows = inputs.token_rows(
+            prompts, "prompts", count, capacity, self.device, any_id=capacity.prompt_placeholders
+        )
         output_rows = None
         if outputs is not None:
             output_rows = inputs.token_rows(outputs, "outputs", count, capacity, self.device)
@@ -229,34 +249,39 @@ class Slots:
         for prompt, output in zip(prompt_rows.lengths(), generated, strict=True):
             self._check_room(prompt, output)
         sums = inputs.sums(cum_log_probs, count, self.device)
+        chosen = inputs.seeds(seeds, each)
         admission = Admission(slots, each, prompt_rows, output_rows)
         afterwards = [hooks.admit(admission) for hooks in self.hooks]
         if slots:  # nothing below fails on bad input, so a refused call has changed nothing
-            self._admit(admission, [packed[id(p)] for p in each], sums)
+            self._admit(admission, [packed[id(p)] for p in each], sums, chosen)
             for finish in filter(None, afterwards):
                 finish()
 
     def _admit(
         self,
         admission: Admission,
-        packed: list[tuple[PackedRequest, int]],
+        packed: list[_Packed],
         sums: list[float] | Tensor,
+        seeds: Sequence[int | None],
     ) -> None:
         slots, each, prompts, outputs = admission
-        unseeded = sum(p.seed is None for p in each)
+        unseeded = seeds.count(None)
         fresh = iter(self.fresh_seeds(unseeded) if unseeded else ())
         requests, lengths, pack_core = (
             [],
             prompts.lengths(),
             self.storage.layout.sections["core"].pack,
         )
-        for row, (slot, p, (request, uses)) in enumerate(zip(slots, each, packed, strict=True)):
-            seed = next(fresh) if p.seed is None else p.seed
+        for row, (slot, p, (request, uses, finish)) in enumerate(
+            zip(slots, each, packed, strict=True)
+        ):
+            seed = next(fresh) if (given := seeds[row]) is None else given
             self.requests[slot] = Request(p, seed, uses)
             core = {
                 "seed": signed(seed),
                 "live": 1,
                 "uses": uses,
+                "finish": finish,
                 "prompt_length": lengths[row],
                 "logprobs": -1 if p.logprobs is None else p.logprobs,
                 "logprobs_mode": _MODES[p.logprobs_mode],

@@ -40,7 +40,9 @@ class StepChecks:
         check_tensor(logits, "logits", dims, self._device)
         check_dtype(logits.dtype)
         self.check_columns(logits)
-        self.slots.capacity.require("max_rows", len(logits), f"a batch of {len(logits)} rows")
+
+    def check_rows(self, rows: int) -> None:
+        self.slots.capacity.require("max_rows", rows, f"a batch of {rows} rows")
 
     def check_bitmask(self, bitmask: Tensor, dims: int) -> Tensor:
         check_tensor(bitmask, "token_bitmask", dims, self._device)
@@ -79,6 +81,7 @@ class StepChecks:
 
     def _check_afresh(self, logits: Tensor, slots: Tensor, bitmask: Tensor | None) -> Step[Any]:
         self.check_logits(logits, 2)
+        self.check_rows(len(logits))
         slots = self.slots.device_slots(slots)
         inputs.check_count(len(logits), "logits", len(slots))
         if bitmask is not None:

@@ -33,7 +33,7 @@ class SpeculativeLayer(BaseSamplingLayer):
         self._order = LayerOrder(self._slots, self._companions)
 
     def _lineup(self) -> Sequence[LayerFactory]:
-        return layers_of(self.capacity, Stage.DRAW, Stage.FINISH)
+        return layers_of(self.capacity, Stage.DRAW, Stage.FINISH, Stage.REPORT)
 
     def warmup(self, dtype: torch.dtype) -> None:
         check_dtype(dtype)
@@ -49,8 +49,12 @@ class SpeculativeLayer(BaseSamplingLayer):
         draft_parents: DraftParents | None = None,
         max_depth: int | None = None,
         out: VerifyResult | None = None,
+        cu_num_logits: Tensor | None = None,
+        draft_logits: Tensor | None = None,
     ) -> VerifyResult:
         """As `DynamicDecodeLayer.verify`."""
         prepare = None if self._slots.backend.fuses else self._order.prepare_draw
-        drafts = DraftArguments(draft_ids, draft_probs, draft_parents, max_depth)
+        drafts = DraftArguments(
+            draft_ids, draft_probs, draft_parents, max_depth, cu_num_logits, draft_logits
+        )
         return verify(self._step_checks, prepare, logits, batch_slots, drafts, None, out)

@@ -23,6 +23,8 @@ class DraftArguments(NamedTuple):
     probs: Tensor | None
     parents: DraftParents | None
     max_depth: int | None
+    starts: Tensor | None  # `cu_num_logits`
+    logits: Tensor | None
 
 
 def check_shape(tensor: Tensor, name: str, logits: Tensor, *wanted: int) -> None:
@@ -66,8 +68,7 @@ def _on_device(slots: Slots, values: Any, name: str, width: int, limit: int) -> 
     return slots.backend.sequences.upload(tensor)
 
 
-def _parents(slots: Slots, parents: Any, logits: Tensor) -> Tensor:
-    rows, count = logits.shape[0], logits.shape[1] - 1
+def _parents(slots: Slots, parents: Any, logits: Tensor, rows: int, count: int) -> Tensor:
     if isinstance(parents, Tensor):
         shared_tree = parents.dim() == 1
     else:
@@ -84,31 +85,67 @@ def _parents(slots: Slots, parents: Any, logits: Tensor) -> Tensor:
     return tensor
 
 
-def _probs(slots: Slots, probs: Tensor, logits: Tensor) -> Tensor:
-    check_tensor(probs, "draft_probs", 3, slots.device)
-    check_dtype(probs.dtype, "draft_probs")
-    check_shape(probs, "draft_probs", logits, logits.shape[0], logits.shape[1] - 1)
-    if probs.shape[2] < (vocab := slots.capacity.vocab_size):
+def _probs(
+    slots: Slots, given: DraftArguments, logits: Tensor, rows: int, count: int
+) -> Tensor | None:
+    if given.probs is not None and given.logits is not None:
+        raise ValueError("pass draft_probs or draft_logits, not both")
+    name, tensor = (
+        ("draft_probs", given.probs) if given.logits is None else ("draft_logits", given.logits)
+    )
+    if tensor is None:
+        return None
+    check_tensor(tensor, name, 3, slots.device)
+    check_dtype(tensor.dtype, name)
+    check_shape(tensor, name, logits, rows, count)
+    if not tensor.shape[2]:
+        raise ValueError(f"{name} has no columns")
+    tensor = tensor.detach()[:, :, : slots.capacity.vocab_size]
+    return adjacent(
+        tensor.float() if given.logits is None else tensor.softmax(2, dtype=torch.float32)
+    )
+
+
+def _starts(slots: Slots, starts: Tensor, logits: Tensor, rows: int) -> Tensor:
+    check_tensor(starts, "cu_num_logits", 1, slots.device)
+    check_integers(starts, "cu_num_logits")
+    if len(starts) != rows + 1:
         raise ValueError(
-            f"draft_probs has {probs.shape[2]} columns, but needs at least vocab_size={vocab}"
+            f"cu_num_logits has {len(starts)} entries, but {rows} rows need {rows + 1}"
         )
-    return adjacent(probs.float())
+    if rows and not len(logits):
+        raise ValueError(f"logits has no row, but batch_slots has {rows}")
+    return (starts if starts.dtype is torch.int32 else starts.long()).contiguous()
 
 
-def check_drafts(slots: Slots, logits: Tensor, given: DraftArguments) -> Drafts:
-    """The drafts that go with checked logits."""
-    ids, probs, parents, max_depth = given
-    rows, count = logits.shape[0], logits.shape[1] - 1
+def _count(ids: Any) -> int:
+    """K, where the logits do not tell it. Anything but a matrix is refused later."""
+    if isinstance(ids, Tensor):
+        return ids.shape[-1] if ids.dim() else 0
+    lists = ids if isinstance(ids, Sequence) else ()
+    return max((len(row) for row in lists if hasattr(row, "__len__")), default=0)
+
+
+def check_drafts(slots: Slots, logits: Tensor, rows: int, given: DraftArguments) -> Drafts:
+    """The drafts that go with checked logits, and with this many slots."""
+    if given.starts is None:
+        if not logits.shape[1]:
+            raise ValueError(f"logits must have the shape [B, K + 1, V], not {list(logits.shape)}")
+        inputs.check_count(logits.shape[0], "logits", rows)
+        starts, count = None, logits.shape[1] - 1
+    else:
+        starts, count = _starts(slots, given.starts, logits, rows), _count(given.ids)
     slots.capacity.require("max_draft_tokens", count, f"a draft of {count} tokens")
-    ids = _on_device(slots, ids, "draft_ids", count, slots.capacity.vocab_size).contiguous()
+    ids = _on_device(slots, given.ids, "draft_ids", count, slots.capacity.vocab_size).contiguous()
     check_shape(ids, "draft_ids", logits, rows, count)
-    if parents is None:
-        if max_depth is not None:
+    if given.parents is None:
+        if given.max_depth is not None:
             raise ValueError("max_depth is the depth of a tree, and needs draft_parents")
-        return Drafts(ids, None if probs is None else _probs(slots, probs, logits), None, count)
-    if probs is not None:
+        return Drafts(ids, _probs(slots, given, logits, rows, count), None, count, starts)
+    if given.probs is not None or given.logits is not None:
         raise ValueError("a tree (draft_parents) is verified without draft_probs")
-    depth = count if max_depth is None else operator.index(max_depth)
+    depth = count if given.max_depth is None else operator.index(given.max_depth)
     if depth < 0:
         raise ValueError(f"max_depth must be at least 0, not {depth}")
-    return Drafts(ids, None, _parents(slots, parents, logits), min(depth, count))
+    parents = _parents(slots, given.parents, logits, rows, count)
+    return Drafts(ids, None, parents, min(depth, count), starts)

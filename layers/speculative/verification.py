@@ -5,7 +5,6 @@ from torch import Tensor
 
 from decoding.kernels.checks import adjacent
 from decoding.kernels.protocol import PrepareDraw, Step
-from decoding.layers.core import inputs
 from decoding.layers.core.inputs import BatchSlots
 from decoding.layers.core.slots import Slots
 from decoding.layers.core.steps import StepChecks
@@ -39,16 +38,15 @@ def verify(
     """Without `prepare`, the layers run inside the kernel."""
     slots = checks.slots
     slots.check_change(batch_slots, "verify")
-    checks.check_logits(logits, 3)
-    if not logits.shape[1]:
-        raise ValueError(f"logits must have the shape [B, K + 1, V], not {list(logits.shape)}")
+    dims = 3 if given.starts is None else 2
+    checks.check_logits(logits, dims)
     on_device = slots.device_slots(batch_slots)
     rows = on_device.shape[0]
-    inputs.check_count(logits.shape[0], "logits", rows)
-    drafts = check_drafts(slots, logits, given)
+    checks.check_rows(rows)
+    drafts = check_drafts(slots, logits, rows, given)
     if bitmask is not None:
-        bitmask = checks.check_bitmask(bitmask, 3)
-        check_shape(bitmask, "token_bitmask", logits, *logits.shape[:2])
+        bitmask = checks.check_bitmask(bitmask, dims)
+        check_shape(bitmask, "token_bitmask", logits, *logits.shape[:-1])
     result = _result(slots, rows, drafts.ids.shape[1], out)
     if rows:
         layers = checks.layers(token_bitmask=bitmask) & slots.wanted()

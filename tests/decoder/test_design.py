@@ -107,7 +107,9 @@ def test_so_are_a_shard_and_layers_alone(backend, without_gc):
 @alone
 def test_users_have_room_for_many_layers_and_fields(backend, tmp_path):
     """These take the wide set of layers, and a state that a warp moves in two parts."""
-    text = "__device__ float edit(float z, int token, const Request& r) { return z + (token == r.fields.n); }"
+    text = (
+        "__device__ float edit(float z, int t, const Request& r) { return z + (t == r.fields.n); }"
+    )
 
     def edit(self, logits, slots):
         logits.scatter_add_(1, self.state.n[slots, None], torch.ones_like(logits[:, :1]))

@@ -36,7 +36,13 @@ EVERYTHING = {name: value for each in CONSTRAINTS + FILTERS for name, value in e
 def test_one_request_may_use_every_layer(backend):
     rest = {"logit_bias": {1: 0.5, 7: 9}, "end_ids": [7], "temperature": 1.5, "logprobs": 2}
     rest |= {"min_p": 0.2, "repetition_penalty": 1.05, "top_k": 4, "top_p": 0.9}
-    others = [{}, {"min_p_last": True}, {"temperature": 0}, {"top_k": 0, "presence_penalty": 0.3}]
+    rest |= {"fallback_id": 0, "return_rank": True}
+    others = [
+        {"reverse_penalties": True},
+        {"min_p_last": True},
+        {"temperature": 0},
+        {"top_k": 0, "presence_penalty": 0.3},
+    ]
     settings = [EVERYTHING | rest | other for other in others]
     decoder = backend.decoder(len(settings), SMALL)
     for layer in decoder.layers:

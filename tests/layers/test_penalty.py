@@ -167,3 +167,14 @@ def test_layer_alone_does_not_overflow(backend):
     layer.setup([0], SamplingParams(temperature=1e-5))
     logits = layer.forward(backend.tensor([[3, 11]], torch.float16), [0])
     assert logits.float().softmax(-1).tolist() == [[0, 1]]
+
+
+@alone
+def test_a_layer_alone_refuses_logits_that_need_a_gradient(backend):
+    layer = backend.layer(PenaltyLayer, 1, 9)
+    layer.setup([0], SamplingParams(temperature=2))
+    logits = backend.tensor(torch.ones(1, 9)).requires_grad_() * 1
+    with pytest.raises(ValueError, match="logits need a gradient"):
+        layer.forward(logits, [0])
+    with torch.no_grad():
+        assert layer.forward(logits, [0])[0, 0] == 0.5

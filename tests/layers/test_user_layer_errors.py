@@ -8,6 +8,7 @@ import torch
 from decoding import DynamicDecodeLayer, SamplingParams
 from decoding.kernels.jit.compiler import CompileError
 from decoding.layers import BaseSamplingLayer, PenaltyLayer, Stage, TopKSamplingLayer
+from tests.emulator import emulated
 from tests.support.user_layers import LAYERS, cuda_layer, decoder_with, layer, nothing, nvrtc
 
 EDIT = "__device__ float edit(float logit, int token, const Request& request)"
@@ -153,7 +154,8 @@ def test_on_a_gpu_the_constructor_reports_the_compile_error(tmp_path):
 
 def test_a_fused_layer_may_have_any_class_name(tmp_path):
     """Also one that the kernels use, a keyword, or none of C++. So may the types in its file."""
-    text = f"struct Layer {{}}; struct Fused {{}};\n{EDIT} {{ return logit + (token == request.fields.n); }}"
+    text = "struct Layer {}; struct Fused {};\n"
+    text += f"{EDIT} {{ return logit + (token == request.fields.n); }}"
     names = "Plan", "ThresholdLayer", "PenaltyLayer", "Penalty", "class", "Größe 2"
     members = {"fields": {"n": torch.int32}, "pack": lambda self, params: {"n": 4}}
     with emulated():

@@ -1,6 +1,6 @@
 """What a decoding step computes, written for reading. It shares no rule with the library.
 
-A row passes through three lists of rules: `EDITS` change logits, `MASKS` name banned ids, and
+A row passes through three lists of rules: `edits` change logits, `MASKS` name banned ids, and
 `filters` thin out the ranked probabilities. A new sampler is one function in one of those lists.
 Edits are defined in float32, so that the same values tie; all that follows is float64.
 """
@@ -32,35 +32,44 @@ def add_bias(z, request):
     return np.where(bias == -np.inf, bias, z + bias)
 
 
+def count_tokens(history, vocab):
+    return np.bincount([token for token in history if token >= 0], minlength=vocab)
+
+
 def penalize_repetition(z, request):
     penalty = np.float32(request.params.repetition_penalty)
-    seen = np.bincount(request.sequence, minlength=len(z)) > 0
+    history = request.output if request.params.repetition_scope == "output" else request.sequence
+    seen = count_tokens(history, len(z)) > 0
     return np.where(seen, np.where(z < 0, z * penalty, z / penalty), z)
 
 
 def penalize_counts(z, request):
     params = request.params
     history = request.sequence if params.penalize_prompt else request.output
-    counts = np.bincount(history, minlength=len(z)).astype(np.float32)
+    counts = count_tokens(history, len(z)).astype(np.float32)
     presence, frequency = np.float32([params.presence_penalty, params.frequency_penalty])
     return np.where(counts > 0, z - presence - frequency * counts, z)
 
 
-EDITS = [add_bias, penalize_repetition, penalize_counts, penalize_dry]
+def edits(params):
+    penalties = [add_bias, penalize_repetition, penalize_counts]
+    return [*(penalties[::-1] if params.reverse_penalties else penalties), penalize_dry]
 
 
 def early_end_ids(request, vocab):
-    return request.params.end_ids if len(request.output) < request.params.min_tokens else ()
+    params = request.params
+    return params.end_ids + params.min_tokens_ids if len(request.output) < params.min_tokens else ()
 
 
 def bad_word_endings(request, vocab):
-    return [word[-1] for word in request.params.bad_words if ends_with(request.sequence, word[:-1])]
+    history = request.output if request.params.bad_words_scope == "output" else request.sequence
+    return [word[-1] for word in request.params.bad_words if ends_with(history, word[:-1])]
 
 
 def ngram_endings(request, vocab):
     n, tokens = request.params.no_repeat_ngram_size, request.sequence
     ngrams = [tokens[start : start + n] for start in range(len(tokens) - n + 1)] if n else []
-    return [ngram[-1] for ngram in ngrams if ends_with(tokens, ngram[:-1])]
+    return [ngram[-1] for ngram in ngrams if ngram[-1] >= 0 and ends_with(tokens, ngram[:-1])]
 
 
 def unlisted_ids(request, vocab):
@@ -103,9 +112,10 @@ def keep_top_p(probs, request, slack):
 
 
 def filters(params):
+    cuts = [keep_top_p, keep_top_k] if params.top_p_joint else [keep_top_k, keep_top_p]
     if params.min_p_last:
-        return [keep_top_k, keep_top_p, keep_min_p, *LATE_FILTERS]
-    return [keep_min_p, keep_top_k, keep_top_p, *LATE_FILTERS]
+        return [*cuts, keep_min_p, *LATE_FILTERS]
+    return [keep_min_p, *cuts, *LATE_FILTERS]
 
 
 def rank(values):
@@ -127,14 +137,15 @@ class Request:
 
     def __init__(self, params, prompt=(), output=(), cum_log_prob=0.0, max_seq_len=8192):
         self.params, self.prompt, self.max_seq_len = params, list(prompt), max_seq_len
-        self.output, self.reason = [], NONE
+        self.output, self.reason = [], LENGTH if params.max_tokens == 0 else NONE
         self.sums = [0.0]  # sums[n] is the log-prob of the first n tokens, or NaN if unknown
         self.append(output, log_prob=math.nan)
         self.sums[-1] = cum_log_prob
 
     @property
     def sequence(self):
-        return self.prompt + self.output
+        """A placeholder is -1 in the prompt, and here a negative number that equals no other."""
+        return [-1 - i if t < 0 else t for i, t in enumerate(self.prompt)] + self.output
 
     @property
     def top_p(self):
@@ -175,7 +186,7 @@ class Request:
         """The float32 logits after bias, penalties and masks."""
         z = np.array(logits, dtype=np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
-            for edit in EDITS:
+            for edit in edits(self.params):
                 z = edit(z, self)
         for mask in MASKS:
             z[list(mask(self, len(z)))] = -np.inf

@@ -33,7 +33,7 @@ def dry_repeats(params, sequence):
         n = 0
         while n < min(place, len(after_breaker)) and tokens[place - 1 - n] == tokens[-1 - n]:
             n += 1
-        if n >= params.dry_allowed_length and (token,) not in params.dry_breakers:
+        if n >= params.dry_allowed_length and token >= 0 and (token,) not in params.dry_breakers:
             repeats[token] = max(n, repeats.get(token, 0))
     return repeats
 

@@ -131,10 +131,11 @@ class Checked:
 
     def setup(self, slots, params, prompts=None, outputs=None, cum_log_probs=None):
         self.decoder.setup(slots, params, prompts, outputs, cum_log_probs)
+        vocab = self.decoder.capacity.vocab_size
         for row, slot in enumerate(slots):
             self.requests[slot] = oracle.Request(
                 params[row] if isinstance(params, list) else params,
-                prompts[row] if prompts else (),
+                [t if 0 <= t < vocab else -1 for t in prompts[row]] if prompts else (),
                 outputs[row] if outputs else (),
                 cum_log_probs[row] if cum_log_probs else 0.0,
                 self.decoder.capacity.max_seq_len,
@@ -170,7 +171,7 @@ class Checked:
 
 
 def _check_idle(got):
-    assert (got.num_tokens, got.log_probs) == (0, 0)
+    assert (got.num_tokens, got.log_probs, got.ranks) == (0, 0, 0)
     assert not got.probs.any()
     assert (got.top_ids == -1).all()
     assert (got.top_log_probs == -math.inf).all()
@@ -182,6 +183,11 @@ def _check_row(got, request, logits, bitmask):
     if request.reason != oracle.NONE:
         assert token == (request.output[-1] if request.output else 0)
         _check_idle(got)
+    elif request.fails(logits, bitmask) and request.params.fallback_id is not None:
+        assert (token, got.num_tokens, got.ranks) == (request.params.fallback_id, 1, 0)
+        assert np.isnan(got.log_probs) == (request.params.logprobs is not None)
+        assert not got.probs.any() and (got.top_ids == -1).all()
+        request.append([token], math.nan)
     elif request.fails(logits, bitmask):
         request.reason = oracle.ERROR
         _check_idle(got)
@@ -211,11 +217,23 @@ def _check_log_probs(got, request, logits, bitmask):
         order = oracle.rank(expected)
     if request.params.logprobs:
         best = order[expected[order] > -math.inf][: request.params.logprobs].tolist()
-    unused = len(got.top_ids) - len(best)
-    assert got.top_ids.tolist() == best + [-1] * unused
-    wanted = [expected[got.token_ids], *expected[best], *[-math.inf] * unused]
+    given, gap = list(request.params.logprob_ids), (request.params.logprobs or 0) - len(best)
+    unused = len(got.top_ids) - len(best) - gap - len(given)
+    assert got.top_ids.tolist() == best + [-1] * gap + given + [-1] * unused
+    wanted = [expected[got.token_ids], *expected[best], *[-math.inf] * gap, *expected[given]]
+    wanted += [-math.inf] * unused
+    assert got.ranks == (_rank(got, request, logits, bitmask) if request.params.return_rank else 0)
     np.testing.assert_allclose([got.log_probs, *got.top_log_probs], wanted, rtol=1e-5, atol=RTOL)
     return float(wanted[0])
+
+
+def _rank(got, request, logits, bitmask):
+    mode, token = request.params.logprobs_mode, int(got.token_ids)
+    values = logits if mode == "raw" else request.edited(logits, bitmask)
+    reach = values >= values[token]
+    if mode == "sampled":  # a clipped token has fallen behind those that it tied with
+        reach &= (got.probs > 0) & (got.probs >= got.probs[token] * (1 - RTOL))
+    return np.count_nonzero(reach)
 
 
 def check_step(backend, logits, settings, prompts=None, outputs=None, bitmask=None, **capacity):

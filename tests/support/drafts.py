@@ -6,7 +6,7 @@ import torch
 
 from tests.support.checked import seeded
 
-PER_TOKEN = ("token_ids", "log_probs", "top_ids", "top_log_probs")
+PER_TOKEN = ("token_ids", "log_probs", "top_ids", "top_log_probs", "ranks")
 
 
 def check_against_forward(backend, settings, logits, masks=None, count=3, **options):
@@ -34,7 +34,7 @@ def check_against_forward(backend, settings, logits, masks=None, count=3, **opti
         added = (right.clamp(max=count) + 1).minimum(lengths - done)
         assert out.num_tokens.tolist() == added.tolist()
         used = torch.arange(count + 1) < added[:, None]
-        for name, filler in zip(PER_TOKEN, (-1, 0, -1, -math.inf), strict=True):
+        for name, filler in zip(PER_TOKEN, (-1, 0, -1, -math.inf, 0), strict=True):
             expected = truth[name][window]
             expected[~used] = filler
             assert getattr(out, name).tolist() == expected.tolist(), name

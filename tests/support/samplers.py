@@ -15,7 +15,16 @@ from tests.support.rows import KINDS, SMALL, make_rows, pack_bitmask
 LETTERS = (0, 1, 31, 300, SMALL - 1)
 
 
-def check_histories(backend, settings, rounds=10, letters=LETTERS, prompt_length=12, banned=None):
+def check_histories(
+    backend,
+    settings,
+    rounds=10,
+    letters=LETTERS,
+    prompt_length=12,
+    banned=None,
+    prompt_letters=None,
+    **capacity,
+):
     """Follow the oracle through random draws, appends, rewinds and resumes in other slots.
 
     In every other step, a bitmask removes the token `banned`.
@@ -23,11 +32,11 @@ def check_histories(backend, settings, rounds=10, letters=LETTERS, prompt_length
     rng, slots = random.Random(0), list(range(len(settings)))
     params = seeded(settings)
 
-    def text(most):
+    def text(most, letters=letters):
         return rng.choices(letters, k=rng.randint(0, most))
 
-    checked = Checked(backend, len(slots), SMALL)
-    checked.setup(slots, params, [text(prompt_length) for _ in slots])
+    checked = Checked(backend, len(slots), SMALL, **capacity)
+    checked.setup(slots, params, [text(prompt_length, prompt_letters or letters) for _ in slots])
     for step in range(rounds):
         logits = make_rows("flat", len(slots), SMALL, seed=step)
         logits[:, letters] += 10

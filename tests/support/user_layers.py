@@ -121,8 +121,8 @@ def layer(name="Mine", base=BaseSamplingLayer, **members):
     return type(name, (base,), members)
 
 
-def decoder_with(*layers):
-    return DynamicDecodeLayer(2, 9, device="cpu", layers=layers)
+def decoder_with(*layers, **options):
+    return DynamicDecodeLayer(2, 9, device="cpu", layers=layers, **options)
 
 
 def nothing(self, *args):

@@ -6,7 +6,7 @@
 
 // One thread: a plan that draws from the logits as they are.
 INLINE Plan plain_plan(unsigned long long seed, long long position) {
-  return {seed, position, 1, 0, 1, false, -1, kRaw};
+  return {seed, position, 1, 0, 1, false, false, -1, kRaw};
 }
 
 // One thread: derives what the scan has to record, once the row's parameters are in its plan,
@@ -14,15 +14,15 @@ INLINE Plan plain_plan(unsigned long long seed, long long position) {
 INLINE void complete_plan(Row& row, bool wants_probs) {
   Plan& plan = row.plan;
   Shared& sh = shared();
-  sh.queued_spans = sh.queued_tiles = sh.raw.searched = sh.raw.tiles = 0;
+  sh.queued_spans = sh.queued_tiles = sh.raw.searched = sh.raw.tiles = row.rank = 0;
   plan.scale = __fdividef(kUnitScale / 4, plan.temperature / 4);  // that division ends at 2^126
   int mode = plan.logprobs >= 0 ? plan.logprobs_mode : -1;
   plan.scores_reference = mode == kRaw || (mode == kProcessed && row.reference != row.logits);
   plan.needs_final = wants_probs || mode == kSampled;
-  plan.detail = mode == kProcessed                        ? kMass
-                : plan.top_k == 1                         ? kBestId
-                : plan.top_k || row.active & kEarlyLayers ? kNothing
-                                                          : kMass;
+  plan.detail = mode == kProcessed                                         ? kMass
+                : plan.top_k == 1                                          ? kBestId
+                : (plan.top_k && !plan.joint) || row.active & kEarlyLayers ? kNothing
+                                                                           : kMass;
 }
 
 // One thread: decides which of `layers` act on the row's request in this step, and plans the step.
@@ -57,6 +57,25 @@ INLINE void filter_late() {
   LAYERS(FILTER)
 }
 #undef FILTER
+
+// The whole block, with the view of the row's log-probs open.
+INLINE void report_layers(Token token, int only, const TopOutput& top) {
+#define REPORT(bit, name, L) \
+  if (shared().row.active >> bit & 1) L::report(shared().row, token, only, top);
+  LAYERS(REPORT)
+#undef REPORT
+}
+
+// Any thread: the token that a request gains where its row fails, or -1.
+INLINE int rescue(const Row& row) {
+  int token = -1;
+#define RESCUE(bit, name, L)                  \
+  if constexpr (&L::rescue != &Layer::rescue) \
+    token = row.state.core.uses >> bit & 1 ? L::rescue(row) : token;
+  LAYERS(RESCUE)
+#undef RESCUE
+  return token;
+}
 
 // The whole block, with a barrier after it.
 INLINE void reset_layers(Row& row) {

@@ -1,6 +1,7 @@
 // The hooks that a layer may define. hooks.cuh and scan/edits.cuh call them.
 
 #include "core/shared.cuh"
+#include "core/top_output.cuh"
 
 // A layer is a struct that derives from this one and hides the hooks it needs. Hooks run only for
 // requests that use the layer.
@@ -25,6 +26,12 @@ struct Layer {
 
   // Filters, the whole block: narrows the kept set (see view.cuh).
   static INLINE void filter(const Row&) {}
+  // Any thread: the token that the request gains if its row has a NaN or no token left.
+  static INLINE int rescue(const Row&) { return -1; }
+  // Reports, the whole block, once the usual log-probs are written. The view is the distribution
+  // that they are of, unless that has all its mass on the token `only`, which is otherwise -1. The
+  // drawn token's value is a NaN if there is no view at all.
+  static INLINE void report(Row&, Token drawn, int only, const TopOutput&) {}
 
   // The whole block: clears what the slot's last request left in the layer's tables.
   static INLINE void reset(Row&) {}

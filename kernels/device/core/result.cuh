@@ -25,6 +25,7 @@ struct Result {
   }
   INLINE long long& token_id(long long place) const { return at<long long>(args.token_ids, place); }
   INLINE float& log_prob(long long place) const { return at<float>(args.log_probs, place); }
+  INLINE long long& rank(long long place) const { return at<long long>(args.ranks, place); }
   INLINE TopOutput top(long long place) const {
     place *= args.max_logprobs;
     return {&at<long long>(args.top_ids, place), &at<float>(args.top_log_probs, place),
@@ -34,9 +35,9 @@ struct Result {
   INLINE int& finish_reason(long long row) const { return at<int>(args.finish_reasons, row); }
   INLINE float& sum(long long row) const { return at<float>(args.cum_log_probs, row); }
 
-  // A row of a `DecodeResult`, but for its best tokens.
+  // A row of a `DecodeResult`, but for its best tokens and with no rank.
   INLINE void put(long long row, Outcome outcome, int count = 0, float token_log_prob = 0) const {
-    token_id(row) = outcome.token, log_prob(row) = token_log_prob;
+    token_id(row) = outcome.token, log_prob(row) = token_log_prob, rank(row) = 0;
     num_tokens(row) = count, finish_reason(row) = outcome.finish, sum(row) = outcome.sum;
   }
 };

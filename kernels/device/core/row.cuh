@@ -7,6 +7,7 @@
 #include "platform/warp.cuh"
 
 #define INF __int_as_float(0x7f800000)
+#define NOT_A_NUMBER __int_as_float(0x7fffffff)
 constexpr float kFloatMax = 3.402823466e38f;
 constexpr int kIntMax = 0x7fffffff;
 constexpr float kLog2E = 1.4426950408889634f;
@@ -43,6 +44,7 @@ struct Plan {
   int top_k;           // 0 is off
   float top_p;         // 1 is off
   bool clipped;
+  bool joint;    // there is a top-k, and top-p is measured on the set before it
   int logprobs;  // -1 is off
   int logprobs_mode;
 
@@ -56,7 +58,7 @@ struct Row {
   State state;  // a copy, which `store_state` writes back
   State* stored;
   Tables* slot_tables;
-  int* slot_tokens;  // the prompt, then the output
+  int* slot_tokens;  // the prompt, in which -1 is a placeholder, then the output
   const Logit* logits;
   const Logit* reference;  // the logits behind raw log-probs
   const unsigned* bitmask;
@@ -65,6 +67,7 @@ struct Row {
   bool skipped;
   LayerBits active;  // a bit for each layer that acts on this row in this launch
   Plan plan;
+  int rank;  // of the drawn token, once a layer has reported it
 
   INLINE Tables& tables() const { return *global(slot_tables); }
   INLINE int* tokens() const { return global(slot_tokens); }
@@ -76,6 +79,9 @@ struct Row {
     return position == length() - 1 ? state.core.last_token : tokens()[position];
   }
 };
+
+// Any thread. A placeholder equals no token, and no other placeholder.
+INLINE bool same_token(int a, int b) { return (a == b) & (a >= 0); }
 
 // The callback that does nothing.
 struct Idle {

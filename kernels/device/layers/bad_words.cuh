@@ -21,10 +21,11 @@ struct BadWordsLayer : Layer {
     for (int i = threadIdx.x; i < state.count && state.marks; i += kThreads)
       if (int token = ~tables.words[i]; token >= 0) tables.bits[token / 32] = 0;
     publish(state.marks, 0);
+    int first = state.in_output ? row.prompt_length() : 0;  // where a word may start
 #pragma unroll 1
     for (int i = threadIdx.x; i < state.count; i += kThreads) {
       int token = ~tables.words[i];
-      if (token >= 0 && word_start(row, tables.words, state.count, i, length) >= 0)
+      if (token >= 0 && word_start(row, tables.words, state.count, i, length) >= first)
         add_ban(tables.bits, state.marks, token);
     }
   }

@@ -3,6 +3,8 @@
 
 // `logit_bias`: entries sorted by id, and for each tile the index of its first.
 struct LogitBiasLayer : Layer {
+  static INLINE bool applies(const Row& row) { return !row.state.logit_bias.late; }
+
   static INLINE bool touches(const Row& row, int id) {
     const int* first = row.tables().logit_bias.first + unsigned(id) / kTile;
     return first[0] != first[1];

@@ -102,11 +102,12 @@ struct DryLayer : Layer {
       auto& stored = row.tables().dry.runs[d];
       int before = d < from ? stored : 0, most = min(state.longest, window - d), run = 0;
 #pragma unroll 1
-      while (run < min(added, most) && tokens[to - 1 - run] == tokens[to - 1 - run - d]) ++run;
+      while (run < min(added, most) && same_token(tokens[to - 1 - run], tokens[to - 1 - run - d]))
+        ++run;
       if (run == added) run = min(run + before, most);
       stored = run;
       int steps = min(run, limit) - state.allowed + 1;
-      if (steps > 0) enter(row, tokens[to - d], steps);
+      if (steps > 0 && tokens[to - d] >= 0) enter(row, tokens[to - d], steps);
     }
   }
 

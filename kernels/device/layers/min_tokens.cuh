@@ -1,6 +1,6 @@
 #include "core/layer.cuh"
 
-// Masks the end ids until the output is long enough.
+// Masks some ids until the output is long enough.
 struct MinTokensLayer : Layer {
   static INLINE bool applies(const Row& row) {
     return row.generated() < row.state.min_tokens.min_tokens;

@@ -25,8 +25,8 @@ struct NoRepeatNgramLayer : Layer {
 #pragma unroll 1
     for (int position = context + threadIdx.x; position < length; position += kThreads) {
       int back = 1;
-      while (back <= context && tokens[position - back] == tokens[length - back]) ++back;
-      if (back > context) add_ban(bits, state.marks, tokens[position]);
+      while (back <= context && same_token(tokens[position - back], tokens[length - back])) ++back;
+      if (back > context && tokens[position] >= 0) add_ban(bits, state.marks, tokens[position]);
     }
   }
 

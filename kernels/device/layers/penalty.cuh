@@ -38,9 +38,10 @@ struct PenaltyLayer : Layer {
     const auto& state = shared().row.state.penalty;
     int count = entry & kMaxCount;
     if (count == kMaxCount) count += *excess(token);
-    z = repeat_penalty(z, state.repetition);
-    if (count == 0 || fabsf(z) == INF) return z;
-    return __fsub_rn(__fsub_rn(z, state.presence), __fmul_rn(state.frequency, count));
+    if (!state.reversed) z = repeat_penalty(z, state.repetition);
+    if (count != 0 && fabsf(z) != INF)
+      z = __fsub_rn(__fsub_rn(z, state.presence), __fmul_rn(state.frequency, count));
+    return state.reversed ? repeat_penalty(z, state.repetition) : z;
   }
 
   static INLINE void edit(const Row& row, int id, Span& span) {
@@ -115,8 +116,10 @@ struct PenaltyLayer : Layer {
     for (int position = min(from, to) + threadIdx.x; position < max(from, to);
          position += kThreads) {
       int token = row.token(position), shift = token % 2 * 16;
+      bool in_prompt = position < row.prompt_length();
+      if (token < 0 || (in_prompt && row.state.penalty.skips_prompt)) continue;
       unsigned* word = mark(row, token);
-      if (position < row.prompt_length() && !row.state.penalty.counts_prompt) {
+      if (in_prompt && !row.state.penalty.counts_prompt) {
         atomicOr(word, kInPrompt << shift);
       } else if (may_fill) {
         count_carefully(word, shift, token);

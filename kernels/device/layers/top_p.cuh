@@ -7,7 +7,7 @@
 struct TopPSamplingLayer : Layer {
   static INLINE void configure(const Row& row, Plan& plan) {
     const auto& state = row.state.top_p;
-    plan.clipped = state.clipped;
+    plan.clipped = state.clipped, plan.joint = state.joint;
     plan.top_p = state.p;
     if (state.log2_decay < 0) {
       int n = row.generated() - state.decays_from;

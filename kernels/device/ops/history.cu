@@ -123,7 +123,7 @@ KERNEL penalize_once(const HistoryArgs args) {
   unsigned* bits = reinterpret_cast<unsigned*>(shared_memory + (kSharedBytes + 15) / 16 * 16);
   mark_history<true>(args, index, args.history_width, first, end, bits);
   float penalty = __int_as_float(cell.value());
-  if (!is_penalty(penalty)) penalty = __int_as_float(kIntMax);
+  if (!is_penalty(penalty)) penalty = NOT_A_NUMBER;
   while (start < end) {
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {

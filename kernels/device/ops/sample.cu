@@ -15,6 +15,7 @@ INLINE void plan_sample(const SampleArgs& args, long long index, Cells cells) {
   float temperature = cells.real(kTemperatureColumn), p = cells.real(kTopPColumn);
   float min_p = cells.real(kMinPColumn), threshold = cells.real(kThresholdColumn);
   float penalty = cells.real(kPenaltyColumn);
+  bool joint = cells.integer(kJointColumn);
   if (lane() != 0) return;
   Row& row = shared().row;
   row.skipped =
@@ -28,6 +29,7 @@ INLINE void plan_sample(const SampleArgs& args, long long index, Cells cells) {
   if (temperature > 0) plan.temperature = fmaxf(temperature, kTiny);
   if (p > 0) plan.top_p = fmaxf(p, kTiny);
   plan.clipped = args.clipped;
+  plan.joint = joint & (plan.top_k > 1) & (plan.top_p < 1);
   plan.logprobs = args.logprobs;
   plan.logprobs_mode = args.logprobs_mode;
 

@@ -104,7 +104,7 @@ KERNEL score(const ScoreArgs args) {
     top.clear_from(0);
   }
   if (threadIdx.x == 0) {
-    if (!(known && healthy)) log_prob = token.id < 0 ? 0 : __int_as_float(kIntMax);
+    if (!(known && healthy)) log_prob = token.id < 0 ? 0 : NOT_A_NUMBER;
     static_cast<float*>(args.log_probs)[index] = log_prob;
     static_cast<long long*>(args.ranks)[index] = known && healthy ? before + 1 : 0;
   }

@@ -43,7 +43,7 @@ INLINE float to_value(unsigned bits) {
   float x = kDtype == kFloat32   ? __uint_as_float(bits)
             : kDtype == kFloat16 ? half_to_float(bits)
                                  : __uint_as_float(bits << 16);
-  if (kFromProbs) return x > 0 ? x : x == 0 ? -INF : __int_as_float(kIntMax);
+  if (kFromProbs) return x > 0 ? x : x == 0 ? -INF : NOT_A_NUMBER;
   return x;
 }
 

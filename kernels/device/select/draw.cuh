@@ -298,6 +298,27 @@ INLINE bool tries_rejection(const Row& row) {
   return rejects(row.plan) & !(row.active & kLateLayers);
 }
 
+// Turns a joint top-p into the share that it is of what top-k has left: `left` out of `mass`.
+INLINE void share_top_p(double mass, double left) {
+  Plan& plan = shared().row.plan;
+  publish(plan.top_p, float(fmin(plan.top_p * mass / left, 1.0)));
+}
+
+// The same, where top-k has left the first n candidates.
+NOINLINE void share_top_p_among(int n) {
+  float left = block_sum(threadIdx.x < n ? shared().candidates.weight[threadIdx.x] : 0.f);
+  share_top_p(kept_mass(), left);
+}
+
+// Narrows the kept set to the best k tokens, for any k.
+INLINE void keep_top_k() {
+  const Plan& plan = shared().row.plan;
+  double mass = plan.joint ? kept_mass() : 0;
+  Token last = find_rank(plan.top_k);
+  if (last.id >= 0) keep_through(last);
+  if (plan.joint) share_top_p(mass, kept_mass());
+}
+
 // Applies top-p to the best k <= `kMaxCandidates` tokens. If `draws`, it returns a draw from those
 // that are left, and otherwise the last of them. Given `raw` summaries, it searches those
 // meanwhile.
@@ -305,6 +326,7 @@ NOINLINE Token choose_candidate(int draws, const Summary* raw = nullptr) {
   Shared& sh = shared();
   const Plan& plan = sh.row.plan;
   int n = gather_best(plan.top_k), kept = n;
+  if (plan.joint) share_top_p_among(n);
   if (raw) queue_raw_tiles(raw, n);
   if (draws) order_candidates(n);
   float last_weight = 0;
@@ -344,10 +366,7 @@ NOINLINE Token choose_filtered() {
   } else if (tries_rejection(sh.row)) {
     return choose_by_rejection();
   } else {
-    if (plan.top_k) {
-      Token last = find_rank(plan.top_k);
-      if (last.id >= 0) keep_through(last);
-    }
+    if (plan.top_k) keep_top_k();
     if (plan.top_p < 1) {
       keep_top_p({0, -1});
     } else if (!late && !plan.top_k) {  // only a floor, which mostly leaves a few tokens

@@ -10,6 +10,17 @@ INLINE float score_certain(int only, int id, int wanted, const TopOutput& top) {
   return id == only ? 0 : -INF;
 }
 
+// Any thread.
+INLINE float value_in_view(int id) { return element(read_span(id & -kSpan), id % kSpan); }
+
+// Any thread, given the logarithm of the kept set's mass.
+INLINE float log_prob_in_view(Token token, float log_mass) {
+  const Kept& kept = shared().kept;
+  bool clipped = (token.id == kept.clipped_id) & (token.value > -INF);
+  return (clipped ? log2f(kept.clipped_weight) : view_softmax().exponent(token.value)) * kLn2 -
+         log_mass;
+}
+
 // Reports the best `wanted` tokens of the kept set, and returns the log-prob of `token` in it.
 INLINE float score_view(Token token, int wanted, TopOutput top) {
   Shared& sh = shared();
@@ -28,11 +39,7 @@ INLINE float score_view(Token token, int wanted, TopOutput top) {
     __syncthreads();
   }
   float log_mass = logf(posted_mass());
-  SoftmaxScale softmax = view_softmax();
-  auto log_prob = [&](Token t) {
-    bool clipped = t.id == sh.kept.clipped_id;
-    return (clipped ? log2f(sh.kept.clipped_weight) : softmax.exponent(t.value)) * kLn2 - log_mass;
-  };
+  auto log_prob = [&](Token t) { return log_prob_in_view(t, log_mass); };
   if (int i = threadIdx.x; i < n)
     top.put(i, sh.candidates.token[i].id, log_prob(sh.candidates.token[i]));
   top.clear_from(n);
@@ -53,28 +60,59 @@ NOINLINE float score_searched(int id, TopOutput top) {
   return log_prob(value);
 }
 
+// Whether the row's log-probs are of another distribution than the one that it draws from.
+INLINE bool scores_unfiltered(const Plan& plan) {
+  return plan.scores_reference || plan.logprobs_mode == kProcessed;
+}
+
+// Opens the view of that distribution, and returns the token with its value there.
+INLINE Token open_unfiltered_view(int id, const Workspace* workspace) {
+  const Row& row = shared().row;
+  bool raw = row.plan.scores_reference;
+  if (raw) prefetch(row.reference + id);
+  open_view(raw ? row.reference : row.logits, raw ? 0 : row.active & kEditingLayers,
+            raw ? kUnitScale : row.plan.scale, kMass,
+            raw ? workspace->reference : workspace->sampled);
+  return {raw ? load_value(row.reference, id) : value_in_view(id), id};
+}
+
 // `score_choice`, by a selection of its own.
 NOINLINE float score_afresh(Choice choice, const Workspace* workspace, TopOutput top) {
-  const Row& row = shared().row;
-  const Plan& plan = row.plan;
+  const Plan& plan = shared().row.plan;
   Token token = choice.token;
-  if (bool raw = plan.scores_reference; raw || plan.logprobs_mode == kProcessed) {
-    if (raw) prefetch(row.reference + token.id);
-    open_view(raw ? row.reference : row.logits, raw ? 0 : row.active & kEditingLayers,
-              raw ? kUnitScale : plan.scale, kMass,
-              raw ? workspace->reference : workspace->sampled);
-    // The last token of a clipped top-p was drawn at a lowered value.
-    token.value = raw ? load_value(row.reference, token.id)
-                      : element(read_span(token.id & -kSpan), token.id % kSpan);
+  if (scores_unfiltered(plan)) {
+    token = open_unfiltered_view(token.id, workspace);
   } else if (choice.certain) {
     return score_certain(token.id, token.id, plan.logprobs, top);
   }
   return score_view(token, plan.logprobs, top);
 }
 
+// Defined in hooks.cuh, after the layers.
+INLINE void report_layers(Token token, int only, const TopOutput& top);
+
+// `score_choice`, for a row on which layers report too.
+NOINLINE float score_with_layers(Choice choice, const Workspace* workspace, TopOutput top) {
+  const Shared& sh = shared();
+  int id = choice.token.id;
+  bool searched = raw_search_succeeded();
+  float log_prob = searched ? score_searched(id, top) : score_afresh(choice, workspace, top);
+  __syncthreads();
+  if (searched) open_unfiltered_view(id, workspace);
+  Token token = {NOT_A_NUMBER, id};
+  int only = id;
+  if (scores_unfiltered(sh.row.plan) || !choice.certain) {
+    token.value = value_in_view(id);
+    only = sh.view.top == INF ? best_token().id : -1;
+  }
+  report_layers(token, only, top);
+  return log_prob;
+}
+
 // Reports the log-probs that the plan asks for, and returns the chosen token's. Ends the view that
 // `choose` left.
 INLINE float score_choice(Choice choice, const Workspace* workspace, TopOutput top) {
+  if (shared().row.active & kReportLayers) return score_with_layers(choice, workspace, top);
   if (raw_search_succeeded()) return score_searched(choice.token.id, top);
   return score_afresh(choice, workspace, top);
 }

@@ -10,6 +10,12 @@
 
 static_assert(kResidualAttempts % kWarps == 0 && kResidualAttempts <= kThreads);
 
+// A row of q. It is 0 from `width` on, so a width of 0 stands for no draft.
+struct DraftProbs {
+  const float* of;
+  int width;
+};
+
 struct Attempt {
   int tile;       // -1 if there is no token to try
   double within;  // the token lies at this fraction of the tile's mass
@@ -72,12 +78,12 @@ INLINE void plan_attempts(bool exact, int draft, float mass) {
   __syncthreads();
 }
 
-// Any thread: a span of q, which may be null for all zeros. A NaN counts as 0.
-INLINE Span draft_span(const float* q, int id) {
-  int left = q ? shared().row.vocab - id : 0;
+// Any thread: a span of q. A NaN counts as 0.
+INLINE Span draft_span(DraftProbs q, int id) {
+  int left = q.width - id;
   Span span;
 #pragma unroll
-  for (int j = 0; j < kSpan; ++j) span.z[j] = j < left ? fmaxf(global(q)[id + j], 0) : 0;
+  for (int j = 0; j < kSpan; ++j) span.z[j] = j < left ? fmaxf(global(q.of)[id + j], 0) : 0;
   return span;
 }
 
@@ -100,14 +106,14 @@ INLINE int find_in_tile(const Span& weights, int id, double fraction) {
 }
 
 // One whole warp: asks for what an attempt will read of q.
-INLINE void prefetch_attempt(int number, const float* q) {
+INLINE void prefetch_attempt(int number, DraftProbs q) {
   int id = span_id(attempts().of[min(number, kResidualAttempts - 1)].tile);
-  if (q && unsigned(id) < unsigned(shared().row.vocab)) prefetch(q + id);
+  if (unsigned(id) < unsigned(q.width)) prefetch(q.of + id);
 }
 
 // One whole warp: makes an attempt, and returns its token to the lane that holds it if it succeeds.
 // Every other id is -1. With `exact`, the tiles' masses are those of the residual.
-INLINE Token make_attempt(int number, bool exact, int draft, const float* q, float mass) {
+INLINE Token make_attempt(int number, bool exact, int draft, DraftProbs q, float mass) {
   Attempt attempt = attempts().of[number];
   if (attempt.tile < 0) return {0, -1};
   int id = span_id(attempt.tile);
@@ -123,7 +129,7 @@ INLINE Token make_attempt(int number, bool exact, int draft, const float* q, flo
 }
 
 // The whole block: replaces the tiles' masses with those of the residual.
-NOINLINE void measure_residual(const float* q, float mass) {
+NOINLINE void measure_residual(DraftProbs q, float mass) {
   Shared& sh = shared();
   SoftmaxScale softmax = view_softmax();
   visit_queued(0, queue_tiles(-INF, true), [&](const Span& span, int id) {
@@ -134,9 +140,8 @@ NOINLINE void measure_residual(const float* q, float mass) {
   publish(sh.view.measured, false);
 }
 
-// The whole block: the draft, or what replaces it. Without a draft (-1), q is null and this draws
-// from p.
-NOINLINE Token accept_or_resample(int draft, const float* q) {
+// The whole block: the draft, or what replaces it. Without a draft (-1), this draws from p.
+NOINLINE Token accept_or_resample(int draft, DraftProbs q) {
   float mass = kept_mass();
 #pragma unroll 1
   for (int first = 0; first <= kResidualAttempts; first += kWarps) {

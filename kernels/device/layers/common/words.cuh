@@ -16,6 +16,7 @@ INLINE int word_start(const Row& row, const int* words, int count, int head, int
 template <class Visit>
 INLINE void find_words(const Row& row, const int* words, int count, int end, Visit found) {
   int head = ~row.token(end - 1);
+  if (head >= 0) return;  // a placeholder
 #pragma unroll 1
   for (int i = lane(); i < count; i += 32) {
     if (words[i] != head) continue;
