@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test gpu-check lint bench clean
+.PHONY: demo test test-engines gpu-check lint bench clean
 
 # Serve a queue of prompts with a real model. Pass flags as ARGS="--slots 8".
 demo: $(VENV)/.examples
@@ -12,6 +12,10 @@ demo: $(VENV)/.examples
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
+
+# Real vLLM and SGLang on the CPU, each in an environment of its own. ARGS="vllm" picks one.
+test-engines:
+	$(PYTHON) -m tests.engines.run $(ARGS)
 
 # Needs an NVIDIA GPU, and compute-sanitizer from the CUDA toolkit. Each line also runs by itself.
 gpu-check: $(VENV)/.dev

@@ -6,6 +6,8 @@ import tomllib
 
 import pytest
 
+import decoding
+from decoding import layers, ops
 from tests.support.examples import ROOT
 
 # A module may import those of its own part, and of the parts on later lines.
@@ -30,7 +32,7 @@ PARTS = [
     ["capacity", "result", "philox"],
 ]
 LEVELS = {part: level for level, parts in enumerate(PARTS) for part in parts}
-PUBLIC = {"", "ops", "layers", "params", "result", "capacity"}  # for the integrations
+PUBLIC = {*decoding.__all__, *layers.__all__, *ops.__all__, "LayerFactory", "Capacity"}
 DEVICE_LEVELS = {
     "platform": 0,
     "core": 1,
@@ -82,7 +84,7 @@ def is_allowed(module, imported, name):
     if own == other:
         return True
     if own in ("hf", "engines", "flashinfer"):
-        return (other in PUBLIC and not name.startswith("_")) or name == "LayerFactory"
+        return (name or imported) in PUBLIC
     if own == "ops" and other.startswith("layers"):
         return False
     if own.startswith("layers") and other in ("kernels.cuda", "kernels.jit", "kernels.portable"):
