@@ -19,6 +19,7 @@ from tests.support.rows import LARGE, SMALL, make_rows, pack_bitmask
 
 BF16 = torch.bfloat16
 SAMPLED = {"logprobs": 2, "logprobs_mode": "sampled"}
+SCORES = {"return_rank": True, "logprob_ids": [0, SMALL - 1]}
 PROMPT = [5, 6, 7, 1500, 5, 6, 7, 9, 5, 6]
 
 # A kind of row and a request, for each way to select.
@@ -47,6 +48,10 @@ LAYERS = [
     ("zipf", {"xtc_probability": 1, "xtc_threshold": 0.02}),
     ("zipf", {"top_k": 100, "logprobs": 2, "logit_bias": {3: 30.0}}),
     ("zipf", {"min_p": 0.01}),
+    ("zipf", {"top_k": 30, "top_p": 0.5, "top_p_joint": True, "logprobs": 2, **SCORES}),
+    ("flat", {"top_k": 900, "top_p": 0.3, "top_p_joint": True, **SAMPLED, **SCORES}),
+    ("zipf", {"reverse_penalties": True, "repetition_penalty": 2, "logit_bias": {5: 1}}),
+    ("zipf", {"allowed_ids": [3], "bad_words": [[3]], "fallback_id": 1}),
 ]
 
 
@@ -88,6 +93,8 @@ def steps(backend):
     decoder.rewind(slots, 1)
     mask = backend.tensor(pack_bitmask(torch.arange(SMALL).expand(len(slots), -1) != 4))
     read(decoder.forward(placed(backend, rows, 1), slots, mask, return_probs=True))
+    padded = backend.tensor([[*PROMPT, -1]])
+    decoder.setup([5], SamplingParams(), padded, padded)
     rows[0, 17], rows[1, 1999], rows[2] = math.nan, math.inf, -math.inf
     decoder.release([3])
     unchecked = backend.tensor([0, 1, 2, 3, -1, len(slots), -7])
@@ -126,6 +133,8 @@ def verify(backend):
     read(decoder.verify(logits, slots, drafts))
     read(decoder.verify(logits, slots, drafts, placed(backend, (4 * rows[:, 1:]).softmax(-1))))
     read(decoder.verify(logits, slots, drafts, draft_parents=backend.tensor([-1, -1])))
+    starts = backend.tensor([0, 3, 4, 6])
+    read(decoder.verify(logits.flatten(0, 1)[:6], slots, drafts, cu_num_logits=starts))
     # Rejected drafts whose distributions leave a tiny residual, and none; and a row that fails.
     rows[..., 0] = -math.inf
     probs = rows[:, 1:].softmax(-1) * torch.tensor([0.9999, 1.01, 1])[:, None, None]
