@@ -83,6 +83,8 @@ class Requests:
             greedy = params.temperature == 0
         else:
             params, greedy = self._from_settings(arguments), not self._settings["do_sample"]
+            if greedy:  # transformers' own greedy step never fails
+                update["fallback_id"] = 0
         if self._logprobs and params.logprobs is None:
             update |= {"logprobs": 0, "logprobs_mode": "processed" if greedy else "sampled"}
         seed = arguments.get("seed", params.seed)

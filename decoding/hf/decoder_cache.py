@@ -49,6 +49,7 @@ def build(
             layers=layers,
             max_logprobs=0,
             max_draft_tokens=0,
+            prompt_placeholders=True,
             **sizes,
         )
 

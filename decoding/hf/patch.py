@@ -24,11 +24,12 @@ def _wrap(cls: type, name: str) -> None:
 
     @functools.wraps(getattr(cls, name))
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        stock = getattr(super(cls, self), name) if own is None else own.__get__(self)
-        mark = mark_of(self)
-        if mark is None or mark.cls is not cls:
+        # Other libraries borrow methods for objects of their own classes.
+        start = type(self) if isinstance(self, cls) else cls
+        stock = (own or getattr(super(cls, start), name)).__get__(self)
+        if getattr(mark_of(self), "cls", None) is not cls:
             return stock(*args, **kwargs)
-        return mark.handlers[name](self, stock, *args, **kwargs)
+        return _dispatch(self, name, stock, *args, **kwargs)
 
     _replaced[wrapper] = own
     setattr(cls, name, wrapper)
@@ -57,11 +58,11 @@ def mark_of(model: Any) -> Mark | None:
     return mark
 
 
-def _call_attribute(model: Any, name: str, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    mark = mark_of(model)
-    if mark is None:
+def _dispatch(model: Any, name: str, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # No variable holds the mark, or a traceback would keep it alive, and so the class wrapped.
+    if mark_of(model) is None:
         return stock(*args, **kwargs)
-    return mark.handlers[name](model, stock, *args, **kwargs)
+    return vars(model)[_MARK].handlers[name](model, stock, *args, **kwargs)
 
 
 def add_mark(model: Any, mark: Mark) -> None:
@@ -69,7 +70,7 @@ def add_mark(model: Any, mark: Mark) -> None:
     attributes[_MARK] = mark
     # An attribute, such as FSDP or a model's repository sets, hides the class's method.
     for name in mark.handlers.keys() & attributes.keys():
-        attributes[name] = functools.partial(_call_attribute, model, name, attributes[name])
+        attributes[name] = functools.partial(_dispatch, model, name, attributes[name])
 
 
 def remove_mark(model: Any) -> None:
@@ -79,7 +80,7 @@ def remove_mark(model: Any) -> None:
     cls, names = mark.cls, list(mark.handlers)
     del mark  # a shallow copy of the model may still hold it
     for name in names:
-        if getattr(attributes.get(name), "func", None) is _call_attribute:
+        if getattr(attributes.get(name), "func", None) is _dispatch:
             attributes[name] = attributes[name].args[2]
     if any(other.cls is cls for other in _marks):
         return

@@ -137,7 +137,10 @@ class Sampling:
     def _set_up(self, division: settings.Division, vocab: int) -> None:
         """Give the rows to a decoder, from the one that has served them so far, if any."""
         slots = list(range(len(self._slots)))
-        params, outputs = per_row(division.params, self._seeds, self._rows), None
+        given = division.params
+        if self._takes_any_row:
+            given = [p.model_copy(update={"fallback_id": 0}) for p in given]
+        params, outputs = per_row(given, self._seeds, self._rows), None
         if self._result is not None:
             outputs = [self._decoder.output_ids(slot) for slot in slots]
         model, shape, device = self._call.model, (len(slots), vocab), self._slots.device

@@ -151,9 +151,10 @@ def from_params(call: Call, params: list[SamplingParams], vocab: int) -> Divisio
 
 
 def prompts_of(input_ids: Tensor, mask: Tensor | None, vocab: int) -> Tensor | list[Tensor]:
-    """The rows without what `mask` calls padding, and without placeholders for images."""
+    """The rows without what `mask` calls padding."""
     ids = input_ids.cpu()
-    keep = (ids >= 0) & (ids < vocab)
-    if mask is not None and mask.shape == ids.shape:
-        keep &= mask.cpu().cumsum(1) > 0
+    ids = ids.masked_fill(ids < 0, vocab)  # a placeholder too, but a last -1 would be padding
+    if mask is None or mask.shape != ids.shape:
+        return ids
+    keep = mask.cpu().cumsum(1) > 0
     return ids if keep.all() else list(ids[keep].split(keep.sum(1).tolist()))

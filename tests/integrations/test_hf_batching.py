@@ -258,3 +258,11 @@ def test_generate_passes_params_on_to_a_paged_cache(backend):
     each = [SamplingParams(logit_bias={token: 99}) for token in (4, 5)]
     call = configs(max_new_tokens=2) | {"cache_implementation": "paged", "params": each}
     assert model.generate(torch.tensor([[12], [13]]), **call).tolist() == [[[12, 4, 4], [13, 5, 5]]]
+
+
+@cpu
+def test_a_greedy_request_goes_on_after_a_nan_as_with_stock(backend):
+    model = new_model("llama", backend)
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * math.nan)
+    expected = tokens_of(model.generate_batch([[12]], **configs()))
+    assert tokens_of(hf.install(model).generate_batch([[12]], **configs())) == expected

@@ -63,6 +63,7 @@ def model(backend):
         {"num_beams": 3, "num_return_sequences": 2},
         {"stop_strings": list("aeiouAEIOU")},
         {"sequence_bias": {(4,): math.inf}},
+        {"logits_processor": [poison], "repetition_penalty": 1.5},
         {"custom_generate": hf.generate},
     ],
     ids=names,

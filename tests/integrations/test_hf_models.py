@@ -1,6 +1,7 @@
 """Models with placeholders, several codebooks, windows or parts, through both ways in."""
 
 import pytest
+import torch
 
 from decoding import SamplingParams, hf
 from tests.support import hf_models as models
@@ -19,6 +20,41 @@ def through_install(model, **arguments):
 
 
 both_ways = pytest.mark.parametrize("ours", [through_custom_generate, through_install])
+
+
+@both_ways
+@pytest.mark.parametrize("num_beams", [1, 2])
+@pytest.mark.parametrize(
+    ("prompt", "rule", "allowed"),
+    [
+        ([4, 15, 6, 7, 4, 6], {"no_repeat_ngram_size": 3}, True),
+        ([4, 15, 7, 5, 4], {"no_repeat_ngram_size": 2}, True),
+        ([15, 7, 5, 15], {"no_repeat_ngram_size": 2}, False),  # one placeholder matches another
+        ([5, 4, 15], {"bad_words_ids": [[4, 7]]}, True),
+        ([15, 5, 4], {"bad_words_ids": [[4, 7]], "repetition_penalty": 1.1}, False),
+    ],
+)
+def test_an_image_placeholder_stays_between_its_neighbours(ours, num_beams, prompt, rule, allowed):
+    model, call = models.mllama()
+    call = call | rule | {"input_ids": torch.tensor([prompt]), "num_beams": num_beams}
+    call["sequence_bias"] = {(7,): 40.0}
+    expected = model.generate(**call)
+    assert (expected[0, -1] == 7) == allowed
+    assert ours(model, **call).tolist() == expected.tolist()
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "rule",
+    [{"no_repeat_ngram_size": 2}, {"bad_words": [[4, 7]]}, {"dry_multiplier": 99}],
+    ids="+".join,
+)
+def test_the_rules_of_params_do_not_reach_across_a_placeholder(ours, rule):
+    model, call = models.mllama()
+    params = SamplingParams(temperature=0, logit_bias={7: 40}, **rule)
+    ids = torch.tensor([[3, 4, 7, 3, 4, 15], [15, 3, 4, 7, 3, 4]])
+    apart, adjacent = ours(model, input_ids=ids, params=params, **call)[:, -1].tolist()
+    assert apart == 7 != adjacent
 
 
 @both_ways
