@@ -16,13 +16,18 @@ _Kept = tuple[DynamicDecodeLayer, tuple[LayerFactory, ...]]
 _idle: "weakref.WeakKeyDictionary[Any, _Kept]" = weakref.WeakKeyDictionary()
 
 
+def _word_tokens(p: SamplingParams) -> int:
+    words = (*p.bad_words, *p.stop_words, *p.dry_breakers, p.thinking_start, p.thinking_end)
+    return sum(map(len, words))
+
+
 def needs_of(params: Sequence[SamplingParams]) -> dict[str, int]:
     """The capacity that these requests need, where it is more than the default."""
     each = [
         {
             "max_bias_entries": len(p.logit_bias or ()),
-            "max_end_ids": len(p.end_ids),
-            "max_word_tokens": sum(map(len, (*p.bad_words, *p.stop_words, *p.dry_breakers))),
+            "max_end_ids": len(p.end_ids) + len(p.min_tokens_ids),
+            "max_word_tokens": _word_tokens(p),
             "max_dry_window": min(p.dry_window or 0, 1 << 20) if p.dry_multiplier else 0,
             "max_beam_width": p.beam_width,
             "dense_bias": p.embedding_bias is not None,

@@ -108,6 +108,10 @@ def list_params(params: Any, prompts: int) -> list[SamplingParams]:
     for item in each:
         if not isinstance(item, SamplingParams):
             raise TypeError(f"params must hold SamplingParams, not {type(item).__name__}")
+        if item.max_tokens == 0:
+            raise ValueError("params.max_tokens=0 cannot be served: transformers adds one at least")
+        if item.logprob_ids or item.return_rank:
+            raise ValueError("transformers cannot return params.logprob_ids or params.return_rank")
         for name in _BEAM_FIELDS:
             if getattr(item, name) != SamplingParams.model_fields[name].default:
                 raise ValueError(f"params.{name} has no effect; use generate's arguments for beams")

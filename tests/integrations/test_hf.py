@@ -260,6 +260,7 @@ def test_with_params_the_scores_are_the_log_probs_of_the_draw(backend):
         ({"params": SamplingParams(), "do_sample": True, "top_p": 0.5}, "the place of top_p"),
         ({"params": SamplingParams(), "do_sample": False}, "the place of do_sample=False"),
         ({"params": SamplingParams(logprobs=1)}, "params.logprobs"),
+        ({"params": SamplingParams(max_tokens=0)}, "params.max_tokens=0"),
         ({"params": SamplingParams(beam_width=2)}, "params.beam_width"),
         ({"params": SamplingParams(logit_bias={VOCAB: 1})}, "logit_bias holds the token id 61"),
         ({"params": SamplingParams(seed=1), "seed": 2}, "either seed, or params with seeds"),

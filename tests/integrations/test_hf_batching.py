@@ -179,7 +179,7 @@ def test_seeds_repeat_and_give_each_sequence_its_own_stream(model):
 
 @modes()
 def test_params_end_their_request_and_a_bad_one_fails_alone(backend, mode, model):
-    fours = {"logit_bias": {4: 99}}
+    fours, long_words = {"logit_bias": {4: 99}}, [[5, 6]] * 1100  # more than a decoder's default
     each = [
         SamplingParams(max_tokens=3, **fours),
         SamplingParams(stop_words=[[4, 4]], **fours),
@@ -188,7 +188,9 @@ def test_params_end_their_request_and_a_bad_one_fails_alone(backend, mode, model
         SamplingParams(logit_bias=dict.fromkeys(range(VOCAB), -math.inf)),
         SamplingParams(allowed_ids=[4, 5], no_repeat_ngram_size=1, **fours),
         SamplingParams(logit_bias={VOCAB: 1}),
-        SamplingParams(end_ids=range(5, 61), bad_words=[[5, 6]] * 1100, **fours),  # large tables
+        SamplingParams(
+            end_ids=range(5, 61), min_tokens_ids=range(5, 61), bad_words=long_words, **fours
+        ),
     ]
     with running(model, mode) as manager:
         names = [manager.add_request([12], params=params, eos_token_id=1) for params in each]
@@ -222,6 +224,7 @@ def test_slots_are_used_again_also_under_one_request_id(model):
         ({}, {"seed": 1, "params": PARAMS[1]}, "either seed, or params with seeds"),
         ({}, {"params": PARAMS[0], "temperature": 0.5}, "the place of temperature"),
         ({}, {"params": SamplingParams(logprobs=0)}, "return_logprobs=True"),
+        ({}, {"params": SamplingParams(logprobs=0, return_rank=True)}, "params.return_rank"),
         ({}, {"params": SamplingParams(beam_width=2)}, "params.beam_width"),
         ({}, {"layers": [object]}, "cannot honour layers"),
         ({"do_sample": True, "top_h": 0.5}, {"params": PARAMS[0]}, "config sets top_h"),

@@ -284,6 +284,15 @@ def test_a_model_may_be_wrapped_before_or_after(model, wrap):
 
 
 @cpu
+def test_a_method_that_another_class_has_borrowed_still_works(backend, model):
+    class Borrower(transformers.GPT2LMHeadModel):
+        generate = type(hf.install(model)).generate
+
+    other = Borrower(tiny_model("gpt2", backend).config).eval()
+    assert other.generate(IDS, max_new_tokens=1).shape == (1, 6)
+
+
+@cpu
 def test_a_generate_that_others_have_wrapped_stays_wrapped(model):
     calls, stock = [], model.generate
     theirs = model.generate = lambda *args, **kwargs: calls.append(1) or stock(*args, **kwargs)

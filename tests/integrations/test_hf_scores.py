@@ -43,7 +43,7 @@ def test_a_kept_token_whose_probability_underflows_does_not_look_cut(backend, se
     assert log_probs == pytest.approx([score - 180 for score in expected], abs=1e-3)
 
 
-@devices
+@on("cpu", "emulated", "gpu")
 @pytest.mark.parametrize(
     ("params", "expected"),
     [
