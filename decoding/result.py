@@ -1,8 +1,10 @@
 """What a step returns."""
 
 import functools
+import math
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,28 +33,49 @@ class Beam:
     """`NONE` for a beam that is still running."""
 
 
-# Each field's dtype, and whether it has `max_logprobs` columns.
+# Each field's dtype, and what it has an entry for. A `DecodeResult` has one position for each row.
 RESULT_FIELDS = {
-    "token_ids": (torch.int64, False),
-    "top_ids": (torch.int64, True),
-    "top_log_probs": (torch.float32, True),
-    "log_probs": (torch.float32, False),
-    "cum_log_probs": (torch.float32, False),
-    "num_tokens": (torch.int32, False),
-    "finish_reasons": (torch.int32, False),
-    "ranks": (torch.int64, False),
+    "token_ids": (torch.int64, "position"),
+    "top_ids": (torch.int64, "top"),
+    "top_log_probs": (torch.float32, "top"),
+    "log_probs": (torch.float32, "position"),
+    "cum_log_probs": (torch.float32, "row"),
+    "num_tokens": (torch.int32, "row"),
+    "finish_reasons": (torch.int32, "row"),
+    "ranks": (torch.int64, "position"),
 }
+VERIFY_FIELDS = RESULT_FIELDS | {"path": (torch.int64, "draft")}
+
+
+class _Place(NamedTuple):
+    """Where a field lies in its result's one allocation."""
+
+    start: int  # in bytes
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def view(self, buffer: Tensor) -> Tensor:
+        words = buffer if self.dtype is torch.int64 else buffer.view(self.dtype)
+        return words.as_strided(self.shape, self.strides, self.start // self.dtype.itemsize)
 
 
 @functools.lru_cache(maxsize=4096)
-def _offsets(rows: int, top: int) -> tuple[tuple[int, ...], int]:
-    """The byte at which each field starts, and the number of int64 words that hold them all."""
-    starts, end = [], 0
-    for dtype, wide in RESULT_FIELDS.values():
+def places(*sizes: int) -> tuple[dict[str, _Place], int]:
+    """Each field's place, and the number of int64 words that hold them all.
+
+    `sizes` is the shape of `top_ids`, which has three dimensions in a `VerifyResult`.
+    """
+    rows = sizes[0]
+    shapes = {"row": (rows,), "position": sizes[:-1], "top": sizes, "draft": (rows, sizes[1] - 1)}
+    found, end = {}, 0
+    for name, (dtype, kind) in (RESULT_FIELDS if len(sizes) == 2 else VERIFY_FIELDS).items():
+        shape = shapes[kind]
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         end += -end % dtype.itemsize
-        starts.append(end)
-        end += rows * (top if wide else 1) * dtype.itemsize
-    return tuple(starts), -(-end // 8)
+        found[name] = _Place(end, dtype, shape, strides)
+        end += math.prod(shape) * dtype.itemsize
+    return found, -(-end // 8)
 
 
 class DecodeResult:
@@ -84,18 +107,12 @@ class DecodeResult:
 
     def __init__(self, rows: int, max_logprobs: int, device: torch.device) -> None:
         self._shape = rows, max_logprobs
-        self._starts, words = _offsets(rows, max_logprobs)
-        self._buffer = torch.empty(words, dtype=torch.int64, device=device)
+        self._buffer = torch.empty(places(rows, max_logprobs)[1], dtype=torch.int64, device=device)
 
     def __getattr__(self, name: str) -> Tensor:
         if name not in RESULT_FIELDS:
             raise AttributeError(f"a DecodeResult has no {name!r}")
-        dtype, wide = RESULT_FIELDS[name]
-        start = self._starts[list(RESULT_FIELDS).index(name)] // dtype.itemsize
-        words = self._buffer if dtype is torch.int64 else self._buffer.view(dtype)
-        rows, top = self._shape
-        shape, strides = ((rows, top), (top, 1)) if wide else ((rows,), (1,))
-        view = self.__dict__[name] = words.as_strided(shape, strides, start)
+        view = self.__dict__[name] = places(*self._shape)[0][name].view(self._buffer)
         return view
 
     def _rows(self, rows: slice) -> "DecodeResult":
@@ -121,7 +138,10 @@ class DecodeResult:
 
 @dataclass(frozen=True, eq=False)
 class VerifyResult:
-    """The tensors of one verification of K drafts per row, on the decoder's device."""
+    """The tensors of one verification of K drafts per row, on the decoder's device.
+
+    Like those of a `DecodeResult`, they are views of one allocation.
+    """
 
     token_ids: Tensor
     """int64 `[B, K + 1]`: the tokens that were added, then -1."""
@@ -139,7 +159,7 @@ class VerifyResult:
     """int64 `[B, K + 1, max_logprobs]`, best first; -1 in unused places."""
     top_log_probs: Tensor
     """float32 `[B, K + 1, max_logprobs]`; -inf in unused places."""
-    ranks: Tensor = field(default=None)  # type: ignore[assignment]
+    ranks: Tensor = field(default_factory=lambda: None)  # type: ignore[assignment]
     """int64 `[B, K + 1]`; 0 where not asked for, and in unused places."""
 
     def __post_init__(self) -> None:
@@ -147,21 +167,14 @@ class VerifyResult:
             object.__setattr__(self, "ranks", torch.zeros_like(self.token_ids))
 
     @classmethod
-    def _empty(cls, rows: int, positions: int, top: int, device: torch.device) -> "VerifyResult":
-        def empty(dtype: torch.dtype, *shape: int) -> Tensor:
-            return torch.empty((rows, *shape), dtype=dtype, device=device)
+    def _empty(cls, shape: tuple[int, int, int], device: torch.device) -> "VerifyResult":
+        result = cls.__new__(cls)
+        buffer = torch.empty(places(*shape)[1], dtype=torch.int64, device=device)
+        result.__dict__.update(_shape=shape, _buffer=buffer)
+        return result
 
-        return cls(
-            token_ids=empty(torch.int64, positions),
-            path=empty(torch.int64, positions - 1),
-            num_tokens=empty(torch.int32),
-            finish_reasons=empty(torch.int32),
-            log_probs=empty(torch.float32, positions),
-            cum_log_probs=empty(torch.float32),
-            top_ids=empty(torch.int64, positions, top),
-            top_log_probs=empty(torch.float32, positions, top),
-            ranks=empty(torch.int64, positions),
-        )
-
-
-VERIFY_FIELDS = tuple(VerifyResult.__annotations__)
+    def __getattr__(self, name: str) -> Any:
+        if name not in VERIFY_FIELDS:
+            raise AttributeError(f"a VerifyResult has no {name!r}")
+        view = self.__dict__[name] = places(*self._shape)[0][name].view(self._buffer)
+        return view

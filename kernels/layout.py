@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -129,6 +129,12 @@ class Section:
             self.tables[table] = dtype, self.table_end, length
             self.table_end += _round_up(length * dtype.itemsize, 16)
         self.size = self.state_end - state_start + self.table_end - table_start
+
+    def setter(self, field: str) -> Callable[[bytearray, float], None]:
+        """What changes one field of a packed state."""
+        dtype, offset = self.fields[field]
+        pack_into = struct.Struct(CODES[dtype]).pack_into
+        return lambda state, value: pack_into(state, offset, value)
 
     def pack(self, values: Mapping[str, Any], request: PackedRequest) -> None:
         """Add values to a request. Fields left out are 0; a table is filled from its start."""

@@ -209,6 +209,7 @@ class Drafts(NamedTuple):
     parents: Tensor | None  # int32 or int64 [B, K]; None for a chain
     max_depth: int
     starts: Tensor | None  # int32 or int64 [B + 1], contiguous, if the logits are flat [N, V]
+    sequential: bool = True  # whether some request may need its history to decide a token
 
     def at(self, tensor: Tensor, rows: Tensor, nodes: Tensor) -> Tensor:
         """Of a step's logits or bitmasks, those at these rows' nodes."""

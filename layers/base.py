@@ -229,6 +229,10 @@ class BaseSamplingLayer:
         """`[n, m]`: why each sequence, cut to `lengths` `[n, m]`, is finished; 0 if it is not."""
         return None
 
+    def _reads_history(self, params: SamplingParams) -> bool:
+        """For every back end: whether `_needs_history` holds for a request that uses the layer."""
+        return self._needs_history
+
     def _finish_at_start(self, params: SamplingParams) -> FinishReason:
         """For every back end: why a request is finished before its first token, if it is."""
         return FinishReason.NONE

@@ -50,6 +50,9 @@ class TopPSamplingLayer(DrawingLayer):
             "reset_id": reset_id if decays and reset_id is not None else -1,
         }
 
+    def _reads_history(self, params: SamplingParams) -> bool:
+        return params.top_p_decay < 1 and params.top_p_reset_id is not None
+
     @functools.cached_property
     def _read(self) -> Reader:
         return Reader(self._slots.storage, self.state._section)

@@ -6,9 +6,9 @@ A bad number raises. A bad value in a tensor makes its row invalid, and touches 
 
 from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
+from decoding.ops import library
 from decoding.ops.compat import (
     sample_greedy,
     token_penalty_once,
@@ -24,7 +24,6 @@ from decoding.ops.inputs import (
     choice,
     whole,
 )
-from decoding.ops.library import draw
 
 __all__ = [
     "Samples",
@@ -105,7 +104,7 @@ def sample(
     wanted = -1 if logprobs is None else whole(logprobs, "logprobs", 0, MAX_TOP)
     clipped = choice(top_p_mode, "top_p_mode", TOP_P_MODES) == 1
     mode = choice(logprobs_mode, "logprobs_mode", _LOGPROBS_MODES)
-    out = draw(
+    out = library.draw(
         logits,
         (rows.seed(seed), *filters, ZERO),
         from_probs=from_probs,
@@ -160,4 +159,4 @@ def score(
     rows = Rows(logits, "logits")
     tokens = rows.integers(token_ids, "token_ids", shared=False)
     divisor, top_n = rows.real(temperature, "temperature"), whole(top_n, "top_n", 0, MAX_TOP)
-    return Scores(*torch.ops.decoding.score.default(logits, tokens, *divisor, top_n))
+    return Scores(*library.score(logits, tokens, divisor, top_n))

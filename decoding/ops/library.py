@@ -36,6 +36,19 @@ def _define(
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
 
+def _is_plain(x: Tensor) -> bool:
+    """Whether nothing needs to see a call on `x`, so that it may skip the slow dispatcher."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and not x.is_meta
+        and not (x.requires_grad or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+        and not (
+            torch._C._are_functorch_transforms_active() or torch._C._len_torch_function_stack()
+        )
+    )
+
+
 def _columns(names: Sequence[Column], tensors: Tensors, numbers: Sequence[float]) -> Columns:
     both = zip(names, tensors, numbers, strict=False)  # columns that are left out keep defaults
     return {name: number if tensor is None else tensor for name, tensor, number in both}
@@ -103,9 +116,8 @@ def draw(
         arguments = *arguments, (None, 1)
     tensors, numbers = [a[0] for a in arguments], [a[1] for a in arguments]
     flags = return_probs, from_probs, clipped, min_p_last, zero_p_is_greedy
-    out: list[Tensor] = torch.ops.decoding.sample.default(
-        x, tensors, numbers, *flags, logprobs, mode
-    )
+    run: Any = _sample if _is_plain(x) else torch.ops.decoding.sample.default
+    out: list[Tensor] = run(x, tensors, numbers, *flags, logprobs, mode)
     return out
 
 
@@ -189,6 +201,12 @@ def _score(
     columns = _columns((Column.TOKEN, Column.TEMPERATURE), (tokens, temperatures), (0, temperature))
     if logits.shape[0]:
         operators_for(logits.device).score(logits, columns, out)
+    return out
+
+
+def score(logits: Tensor, tokens: Tensor, temperature: Argument, top_n: int) -> tuple[Tensor, ...]:
+    run: Any = _score if _is_plain(logits) else torch.ops.decoding.score.default
+    out: tuple[Tensor, ...] = run(logits, tokens, *temperature, top_n)
     return out
 
 

@@ -8,7 +8,13 @@ import torch
 from decoding.capacity import Capacity
 from decoding.kernels.cuda.beams import BEAMS, CudaBeams
 from decoding.kernels.cuda.sequences import CudaSequences
-from decoding.kernels.cuda.slot_kernels import RESULT_ARGS, ROW_ARGS, SlotKernels, result_args
+from decoding.kernels.cuda.slot_kernels import (
+    RESULT_ARGS,
+    ROW_ARGS,
+    Prepared,
+    SlotKernels,
+    result_args,
+)
 from decoding.kernels.cuda.verify import VERIFY, CudaVerifier
 from decoding.kernels.interfaces import Sequences
 from decoding.kernels.jit.program import KernelFile
@@ -24,7 +30,6 @@ _STEP_ARGS = Struct(
 STEP = KernelFile("step.cu", {"step": _STEP_ARGS})
 REWRITE = KernelFile("rewrite.cu", {"rewrite": ROW_ARGS})
 _FILES = {Driver.DRAW: STEP, Driver.EDIT: REWRITE, Driver.VERIFY: VERIFY, Driver.BEAMS: BEAMS}
-_MAX_PREPARED = 4096
 
 PreparedDraw = Callable[[Step[DecodeResult]], None]
 
@@ -54,7 +59,7 @@ class CudaBackend:
         self.capturing = runtime.capturing
         self.rows_at_once = capacity.max_rows
         self.workspace_size = self.kernels.workspace_size
-        self._prepared: dict[object, PreparedDraw] = {}
+        self._prepared = Prepared()
 
     def warmup(self, driver: Driver, dtype: torch.dtype) -> None:
         for kernel in _FILES[driver].kernels:
@@ -67,12 +72,9 @@ class CudaBackend:
 
     def draw(self, step: Step[DecodeResult], options: DrawOptions) -> None:
         key = step.layout, options
-        if not (run := self._prepared.get(key)):
-            run = self._prepare_draw(step, options)
-            if step.layout:
-                if len(self._prepared) == _MAX_PREPARED:
-                    self._prepared.clear()
-                self._prepared[key] = run
+        run = self._prepared.get(key) or self._prepared.keep(
+            step, key, self._prepare_draw(step, options)
+        )
         run(step)
 
     def _prepare_draw(self, first: Step[DecodeResult], options: DrawOptions) -> PreparedDraw:

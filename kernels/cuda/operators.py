@@ -113,19 +113,20 @@ _DEFAULT_SOURCES = (ctypes.c_uint64 * len(Column))(*(_constant(c, DEFAULTS[c]) f
 def _bind(kernel: _Kernel, columns: Columns, **fields: int) -> Any:
     """A kernel's arguments, with these columns and further fields."""
     arguments = kernel.arguments.bind(sources=_DEFAULT_SOURCES, **fields)
-    sources, strides, kinds = arguments.sources, arguments.strides, arguments.kinds
+    sources = arguments.sources
     for column, value in columns.items():
         if isinstance(value, (int, float)):
-            sources[column] = _constant(column, value)
+            if value != DEFAULTS[column]:
+                sources[column] = _constant(column, value)
         else:
-            sources[column], kinds[column] = value.data_ptr(), CELLS[value.dtype]
+            sources[column], arguments.kinds[column] = value.data_ptr(), CELLS[value.dtype]
             if value.shape[0] > 1:
-                strides[column] = value.stride(0) * value.itemsize
+                arguments.strides[column] = value.stride(0) * value.itemsize
     return arguments
 
 
-def _addresses(**tensors: Tensor | None) -> dict[str, int]:
-    return {name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None}
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _history_fields(ids: Tensor) -> dict[str, int]:
@@ -143,26 +144,14 @@ class CudaOperators:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
-    def _scan(
-        self, name: str, from_probs: bool, matrix: Tensor, columns: Columns, **fields: int
-    ) -> None:
-        """Launch a kernel that takes `ScanArgs`. `fields` are its arguments from `logprobs` on."""
-        runtime, logits = self._runtime, adjacent(matrix)
+    def _scan(self, kernel: _Kernel, arguments: Any, logits: Tensor) -> None:
+        """Launch a kernel that takes `ScanArgs`, which this completes."""
+        runtime, logits = self._runtime, adjacent(logits)
         rows, vocab = logits.shape
-        width = _table_width(vocab)
-        kernel = _kernel(runtime, name, width, logits.dtype, from_probs)
         blocks = blocks_per_row(rows, vocab, logits.itemsize, runtime.multiprocessors)
-        workspace = logits.new_empty(workspace_bytes(rows, width), dtype=torch.uint8)
-        arguments = _bind(
-            kernel,
-            columns,
-            logits=logits.data_ptr(),
-            row_stride=logits.stride(0),
-            vocab=vocab,
-            blocks=blocks,
-            workspace=workspace.data_ptr(),
-            **fields,
-        )
+        workspace = logits.new_empty(workspace_bytes(rows, _table_width(vocab)), dtype=torch.uint8)
+        arguments.logits, arguments.row_stride = logits.data_ptr(), logits.stride(0)
+        arguments.vocab, arguments.blocks, arguments.workspace = vocab, blocks, workspace.data_ptr()
         with kernel.lock:
             if blocks > 1:
                 stream = (
@@ -196,26 +185,32 @@ class CudaOperators:
         history: History | None,
     ) -> None:
         seen = None if history is None else self._mark_seen(history, logits)
-        self._scan(
-            "sample",
-            options.from_probs,
-            logits,
-            columns,
-            **_addresses(**out._asdict(), seen=seen),
-            splits_seed=is_single(columns.get(Column.SEED, 0)),
-            clipped=options.clipped,
-            min_p_last=options.min_p_last,
-            zero_p_is_greedy=options.zero_p_is_greedy,
-            logprobs=options.logprobs,
-            logprobs_mode=options.logprobs_mode,
-        )
+        width = _table_width(logits.shape[1])
+        kernel = _kernel(self._runtime, "sample", width, logits.dtype, options.from_probs)
+        arguments = _bind(kernel, columns)
+        arguments.token_ids, arguments.valid = out.token_ids.data_ptr(), out.valid.data_ptr()
+        arguments.probs, arguments.seen = _address(out.probs), _address(seen)
+        arguments.splits_seed = is_single(columns.get(Column.SEED, 0))
+        arguments.clipped, arguments.min_p_last = options.clipped, options.min_p_last
+        arguments.zero_p_is_greedy, arguments.logprobs = options.zero_p_is_greedy, options.logprobs
+        if out.log_probs is not None:
+            arguments.logprobs_mode, arguments.log_probs = (
+                options.logprobs_mode,
+                out.log_probs.data_ptr(),
+            )
+            arguments.top_ids, arguments.top_log_probs = (
+                _address(out.top_ids),
+                _address(out.top_log_probs),
+            )
+        self._scan(kernel, arguments, logits)
 
     def score(self, logits: Tensor, columns: Columns, out: tuple[Tensor, ...]) -> None:
-        log_probs, ranks, top_ids, top_log_probs = out
-        addresses = _addresses(
-            log_probs=log_probs, ranks=ranks, top_ids=top_ids, top_log_probs=top_log_probs
+        kernel = _kernel(self._runtime, "score", _table_width(logits.shape[1]), logits.dtype)
+        arguments = _bind(kernel, columns, logprobs=out[2].shape[1])
+        arguments.log_probs, arguments.ranks, arguments.top_ids, arguments.top_log_probs = map(
+            _address, out
         )
-        self._scan("score", False, logits, columns, logprobs=top_ids.shape[1], **addresses)
+        self._scan(kernel, arguments, logits)
 
     def penalize_once(
         self, ids: Tensor, logits: Tensor, penalty: Tensor | float, out: Tensor

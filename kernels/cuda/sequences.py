@@ -42,6 +42,13 @@ class CudaSequences:
             max(capacity.max_rows, capacity.max_batch_size), torch.int32
         )
         self._slot_views: dict[int, Tensor] = {}
+        self._admit_args = _CHANGE_ARGS.bind(
+            **kernels.storage_fields,
+            wide_slots=True,
+            slot_stride=8,
+            change=Change.ADMIT,
+            placeholders=capacity.prompt_placeholders,
+        )
         self._change, self._release, self._put = (
             kernels.launcher(SLOTS, name, torch.float32)
             for name in ("change_slots", "release", "put_slots")
@@ -64,9 +71,10 @@ class CudaSequences:
         """Copy `head` and then a contiguous host tensor to the device, in one transfer."""
         tail_bytes = 0 if tail is None else tail.nbytes
         staging = self._kernels.runtime.staging(len(head) + tail_bytes)
-        ctypes.memmove(staging.data_ptr(), bytes(head), len(head))
-        if tail is not None:
-            ctypes.memmove(staging.data_ptr() + len(head), tail.data_ptr(), tail_bytes)
+        address = staging.data_ptr()
+        ctypes.memmove(address, bytes(head), len(head))
+        if tail is not None and tail_bytes:
+            ctypes.memmove(address + len(head), tail.data_ptr(), tail_bytes)
         return staging.to(self._device, non_blocking=True)
 
     def _send_with(self, head: bytearray, tokens: Tensor) -> tuple[Tensor, int]:
@@ -100,17 +108,9 @@ class CudaSequences:
             head += state + parts
         head[:slots_at] = admissions
         payload, tokens = self._send_with(head, prompts.flat)
-        arguments = _CHANGE_ARGS.bind(
-            **self._kernels.storage_fields,
-            wide_slots=True,
-            slots=payload.data_ptr() + slots_at,
-            slot_stride=8,
-            change=Change.ADMIT,
-            padded=prompts.padded,
-            placeholders=self._kernels.storage.capacity.prompt_placeholders,
-            payload=payload.data_ptr(),
-            new_tokens=tokens,
-        )
+        arguments, address = self._admit_args, payload.data_ptr()
+        arguments.payload, arguments.slots = address, address + slots_at
+        arguments.new_tokens, arguments.padded = tokens, prompts.padded
         self._change(len(slots), arguments)
 
     def append(self, slots: Tensor, tokens: TokenRows | Tensor, resumes: bool = False) -> None:

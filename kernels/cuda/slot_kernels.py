@@ -1,6 +1,6 @@
 """What the launchers of all kernels that work on slots have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from decoding.kernels.jit.runtime import Launcher, Runtime
 from decoding.kernels.layout import Struct
 from decoding.kernels.protocol import LayerSpec, Step
 from decoding.kernels.storage import Storage
-from decoding.result import RESULT_FIELDS, DecodeResult
+from decoding.result import VERIFY_FIELDS, DecodeResult, VerifyResult, places
 
 SLOT_ARGS = Struct(
     "SlotArgs",
@@ -41,16 +41,29 @@ ROW_ARGS = Struct(
     blocks="i",  # per row
 )
 # Each field lies this many bytes after `start`, so that a new result changes one argument.
-RESULT_ARGS = Struct("ResultArgs", start="Q", **dict.fromkeys(RESULT_FIELDS, "Q"), max_logprobs="i")
+RESULT_ARGS = Struct("ResultArgs", start="Q", **dict.fromkeys(VERIFY_FIELDS, "Q"), max_logprobs="i")
+
+_MAX_PREPARED = 4096
 
 Fields = dict[str, Any]
 
 
-def result_args(result: DecodeResult) -> Any:
-    offsets = dict(zip(RESULT_FIELDS, result._starts, strict=True))
+def result_args(result: DecodeResult | VerifyResult) -> Any:
+    offsets = {name: place.start for name, place in places(*result._shape)[0].items()}
     return RESULT_ARGS.bind(
-        start=result._buffer.data_ptr(), max_logprobs=result._shape[1], **offsets
+        start=result._buffer.data_ptr(), max_logprobs=result._shape[-1], **offsets
     )
+
+
+class Prepared(dict[object, Callable[..., None]]):
+    """Launches whose arguments are bound but for their addresses, by the layout of their step."""
+
+    def keep(self, step: Step[Any], key: object, run: Callable[..., None]) -> Callable[..., None]:
+        if step.layout:
+            if len(self) == _MAX_PREPARED:
+                self.clear()
+            self[key] = run
+        return run
 
 
 class SlotKernels:

@@ -1,13 +1,23 @@
 """Launches the kernel of verify.cu, once for each depth of the drafts."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from decoding.kernels.cuda.grid import workspace_bytes
-from decoding.kernels.cuda.slot_kernels import RESULT_ARGS, ROW_ARGS, Fields, SlotKernels
+from decoding.kernels.cuda.slot_kernels import (
+    RESULT_ARGS,
+    ROW_ARGS,
+    Fields,
+    Prepared,
+    SlotKernels,
+    result_args,
+)
 from decoding.kernels.jit.program import KernelFile
 from decoding.kernels.layout import Struct
 from decoding.kernels.protocol import RESIDUAL_ATTEMPTS, Changing, Drafts, PrepareDraw, Step
-from decoding.result import RESULT_FIELDS, VerifyResult
+from decoding.result import VerifyResult
 
 MAX_AHEAD = 512
 """A batch with at most this many positions in all is scanned in one launch, where it can be."""
@@ -39,7 +49,6 @@ _VERIFY_ARGS = Struct(
     wide_starts="i",
     starts="P",  # null, or where each row's positions start among those of flat logits
     num_logits="q",
-    path="P",
     result=RESULT_ARGS,
 )
 VERIFY = KernelFile(
@@ -47,12 +56,49 @@ VERIFY = KernelFile(
 )
 
 
+def _draft_fields(drafts: Drafts) -> Fields:
+    """All but the addresses."""
+    ids, probs, parents, starts = drafts.ids, drafts.probs, drafts.parents, drafts.starts
+    fields = {
+        "rows": ids.shape[0],
+        "drafts": ids.shape[1],
+        "max_depth": drafts.max_depth,
+        "wide_ids": ids.itemsize == 8,
+    }
+    if starts is not None:
+        fields.update(wide_starts=starts.itemsize == 8)
+    if parents is not None:
+        fields.update(wide_parents=parents.itemsize == 8, parent_stride=parents.stride(0))
+    if probs is not None:
+        fields.update(
+            probs_stride=probs.stride(0),
+            probs_node_stride=probs.stride(1),
+            probs_width=probs.shape[2],
+        )
+    return fields
+
+
+def _point_at_drafts(arguments: Any, drafts: Drafts) -> None:
+    arguments.ids = drafts.ids.data_ptr()
+    if drafts.starts is not None:
+        arguments.starts = drafts.starts.data_ptr()
+    if drafts.parents is not None:
+        arguments.parents = drafts.parents.data_ptr()
+    if drafts.probs is not None:
+        arguments.probs = drafts.probs.data_ptr()
+
+
 class CudaVerifier:
     """Nothing here synchronises."""
 
     def __init__(self, kernels: SlotKernels) -> None:
-        self._kernels, self._capacity = kernels, kernels.storage.capacity
+        self._kernels, self._capacity, self._prepared = (
+            kernels,
+            kernels.storage.capacity,
+            Prepared(),
+        )
         self._counters = kernels.scratch(MAX_AHEAD, torch.int32)
+        self._nodes = kernels.scratch(self._capacity.max_rows, torch.int64)
         self._sequential = sum(layer.bit for layer in kernels.layers if layer.needs_history)
         self._refused = sum(layer.bit for layer in kernels.layers if layer.steps_apart)
 
@@ -63,20 +109,33 @@ class CudaVerifier:
         prepare: PrepareDraw | None,
         changing: Changing,
     ) -> None:
-        nodes = torch.empty_like(
-            step.slots, dtype=torch.int64, memory_format=torch.contiguous_format
-        )
-        walk = self._walk_fields(drafts, step.result) | {
-            "nodes": nodes.data_ptr(),
-            "num_logits": len(step.logits),
-        }
-        if prepare is None:
-            self._walk_fused(step, drafts, walk, changing)
+        if prepare:
+            self._walk_by_layer(step, drafts, prepare, changing)
             return
+        run = self._prepared.get(step.layout) or self._prepared.keep(
+            step, step.layout, self._prepare_walk(step, drafts)
+        )
+        run(step, drafts, changing)
+
+    def _walk_fields(self, step: Step[VerifyResult], drafts: Drafts) -> Fields:
+        """What all the launches of one verification share."""
+        return _draft_fields(drafts) | {
+            "sequential": self._sequential,
+            "refused": self._refused,
+            "ahead_counters": self._counters.data_ptr(),
+            "nodes": self._nodes.data_ptr(),
+            "num_logits": len(step.logits),
+            "result": result_args(step.result),
+        }
+
+    def _walk_by_layer(
+        self, step: Step[VerifyResult], drafts: Drafts, prepare: PrepareDraw, changing: Changing
+    ) -> None:
+        walk, masks = self._walk_fields(step, drafts), step.token_bitmask
+        nodes = self._nodes[: len(step.slots)].zero_()
         rows = torch.arange(len(nodes), device=nodes.device)
-        nodes.zero_()
         for depth in range(drafts.max_depth + 1):
-            at, masks = (rows, nodes.clamp(min=0)), step.token_bitmask
+            at = rows, nodes.clamp(min=0)
             edited = prepare(
                 step.but(
                     logits=drafts.at(step.logits, *at),
@@ -86,67 +145,43 @@ class CudaVerifier:
             )
             fields = self._kernels.row_fields(edited.but(slots=step.slots))
             arguments = _VERIFY_ARGS.bind(**fields, **walk, depth=depth, reach=1)
+            _point_at_drafts(arguments, drafts)
             with changing(step.slots, 1):
                 launch = self._kernels.launcher(VERIFY, "verify", edited.logits.dtype)
                 launch(len(nodes) * arguments.blocks, arguments)
 
-    def _walk_fields(self, drafts: Drafts, result: VerifyResult) -> Fields:
-        """What all the launches of one verification share."""
-        ids, probs, parents = drafts.ids, drafts.probs, drafts.parents
-        addresses = {name: getattr(result, name).data_ptr() for name in RESULT_FIELDS}
-        fields = {
-            "rows": ids.shape[0],
-            "drafts": ids.shape[1],
-            "max_depth": drafts.max_depth,
-            "sequential": self._sequential,
-            "refused": self._refused,
-            "ahead_counters": self._counters.data_ptr(),
-            "wide_ids": ids.itemsize == 8,
-            "ids": ids.data_ptr(),
-            "path": result.path.data_ptr(),
-            "result": RESULT_ARGS.bind(max_logprobs=self._capacity.max_logprobs, **addresses),
-        }
-        if drafts.starts is not None:
-            fields.update(starts=drafts.starts.data_ptr(), wide_starts=drafts.starts.itemsize == 8)
-        if parents is not None:
-            fields.update(
-                wide_parents=parents.itemsize == 8,
-                parents=parents.data_ptr(),
-                parent_stride=parents.stride(0),
-            )
-        if probs is not None:
-            fields.update(
-                probs=probs.data_ptr(),
-                probs_stride=probs.stride(0),
-                probs_node_stride=probs.stride(1),
-                probs_width=probs.shape[2],
-            )
-        return fields
-
-    def _walk_fused(
-        self, step: Step[VerifyResult], drafts: Drafts, walk: Fields, changing: Changing
-    ) -> None:
-        rows, depths, masks = step.slots.shape[0], drafts.max_depth + 1, step.token_bitmask
-        launch = self._kernels.launcher(VERIFY, "verify", step.logits.dtype)
-        walk["node_stride"] = step.logits.stride(-2)
+    def _prepare_walk(self, first: Step[VerifyResult], like: Drafts) -> Callable[..., None]:
+        """The fused launches of any verification that is laid out like this one."""
+        rows, depths, masks = first.slots.shape[0], like.max_depth + 1, first.token_bitmask
+        launch, device = (
+            self._kernels.launcher(VERIFY, "verify", first.logits.dtype),
+            first.slots.device,
+        )
+        walk = self._walk_fields(first, like)
+        walk["node_stride"] = first.logits.stride(-2)
         walk["bitmask_node_stride"] = 0 if masks is None else masks.stride(-2)
-        if drafts.starts is not None:  # the kernel finds each row by its start
+        if like.starts is not None:  # the kernel finds each row by its start
             walk.update(row_stride=0, bitmask_stride=0)
-        first = 0
-        if depths > 1 and drafts.parents is None and rows * depths <= MAX_AHEAD:
-            size = workspace_bytes(rows * (depths - 1), self._capacity.table_width)
-            workspace = torch.empty(size, dtype=torch.uint8, device=step.slots.device)
-            fields = self._kernels.row_fields(step, scans=rows * depths)
-            ahead = _VERIFY_ARGS.bind(
-                **fields | walk, ahead_workspace=workspace.data_ptr(), reach=depths
-            )
-            with changing(step.slots, 1):  # layers that observe in torch never look ahead
-                launch(rows * depths * ahead.blocks, ahead)
-            if not step.layers & self._sequential:
-                return
-            first = 1
-        arguments = _VERIFY_ARGS.bind(**self._kernels.row_fields(step) | walk, reach=1)
-        for depth in range(first, depths):
-            arguments.depth = depth
-            with changing(step.slots, 1):
-                launch(rows * arguments.blocks, arguments)
+        reach = depths if like.parents is None and rows * depths <= MAX_AHEAD else 1
+        fields = self._kernels.row_fields(first, scans=rows * reach) | walk
+        arguments, ahead_blocks = _VERIFY_ARGS.bind(**fields), fields["blocks"]
+        blocks, target = self._kernels.row_fields(first)["blocks"], arguments.result
+        ahead_bytes = workspace_bytes(rows * (reach - 1), self._capacity.table_width)
+
+        def run(step: Step[VerifyResult], drafts: Drafts, changing: Changing) -> None:
+            _point_at_drafts(arguments, drafts)
+            arguments.slots, target.start = step.slots.data_ptr(), step.result._buffer.data_ptr()
+            arguments.logits = arguments.reference = step.logits.data_ptr()
+            if step.token_bitmask is not None:
+                arguments.bitmask = step.token_bitmask.data_ptr()
+            if ahead_bytes:
+                workspace = torch.empty(ahead_bytes, dtype=torch.uint8, device=device)
+                arguments.ahead_workspace = workspace.data_ptr()
+            arguments.reach, arguments.blocks = reach, ahead_blocks
+            for depth in range(depths if drafts.sequential or reach == 1 else 1):
+                arguments.depth = depth
+                with changing(step.slots, 1):  # layers that observe in torch never look ahead
+                    launch(rows * arguments.reach * arguments.blocks, arguments)
+                arguments.reach, arguments.blocks = 1, blocks
+
+        return run

@@ -93,7 +93,7 @@ INLINE void decide(const VerifyArgs& args, long long index, int node, int depth,
   if (args.probs && choice.token.id >= 0 && !choice.certain) {
     DraftProbs q = {static_cast<const float*>(args.probs) + index * args.probs_stride +
                         node * args.probs_node_stride,
-                    draft >= 0 ? args.probs_width : 0};
+                    draft >= 0 ? min(args.probs_width, args.vocab) : 0};
     bool unknown = draft >= 0 && draft < q.width && q.of[draft] != q.of[draft];
     choice.token = unknown ? Token{0, -1} : accept_or_resample(draft < args.vocab ? draft : -1, q);
   }
@@ -124,7 +124,7 @@ INLINE void finish_row(const VerifyArgs& args, long long index, int count) {
 #pragma unroll 1
   for (int depth = count + threadIdx.x; depth <= args.drafts; depth += kThreads) {
     outputs.token(depth) = -1, outputs.log_prob(depth) = 0, outputs.rank(depth) = 0;
-    if (depth < args.drafts) static_cast<long long*>(args.path)[index * args.drafts + depth] = -1;
+    if (depth < args.drafts) outputs.result.path(index * args.drafts + depth) = -1;
   }
   if (threadIdx.x == 0) {
     Outcome outcome = row_outcome(row);
@@ -152,7 +152,7 @@ INLINE void commit(const VerifyArgs& args, long long index, int node, int end) {
     int child = depth < args.max_depth ? find_child(args, index, node, token) : -1;
     advance(token, log_prob);
     if (threadIdx.x == 32 && depth < args.drafts)
-      static_cast<long long*>(args.path)[index * args.drafts + depth] = child;
+      outputs.result.path(index * args.drafts + depth) = child;
     __syncthreads();
     node = child >= 0 && row.running() ? child + 1 : -1;
     ++depth;

@@ -80,7 +80,7 @@ def _by_rejection(drafts: Drafts, probs: Tensor, rows: Tensor, depth: int) -> Re
             if tokens[i] >= 0 and i not in plan.certain:
                 q = z.new_zeros(z.shape[1], dtype=probs.dtype)
                 if draft >= 0:
-                    q[: probs.shape[2]] = probs[row, depth]
+                    q[: probs.shape[2]] = probs[row, depth, : len(q)]
                 stream = plan.seeds[i], plan.positions[i]
                 tokens[i] = accept_or_resample(weights(z[i, None])[0], draft, q, *stream)
 

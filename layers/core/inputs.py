@@ -1,6 +1,5 @@
 """Checks of what callers pass in, as far as the host can see it."""
 
-import itertools
 import math
 import operator
 from array import array
@@ -73,23 +72,44 @@ def check_slots(slots: list[int], limit: int, live: Set[int] | None, may_skip: b
         seen.add(slot)
 
 
-def _token_tensor(row: Any, name: str) -> Tensor:
-    if isinstance(row, Tensor):
-        check_integers(row, name)
-        if row.dim() != 1:
-            raise ValueError(f"each row of {name} must be flat, not of shape {list(row.shape)}")
-        return row
+def _extend(tokens: "array[int]", row: Any, name: str) -> None:
     try:
-        items = array("q", row if isinstance(row, list) else list(row))
+        tokens.fromlist(row if isinstance(row, list) else list(row))
     except TypeError:
         raise TypeError(
             f"{name} must hold one list of token ids per slot, not {row!r:.80}"
         ) from None
     except OverflowError:
         raise ValueError(f"{name} holds the token id {max(row, key=abs)}, which is none") from None
-    if not items:
-        return _NO_TOKENS
-    return torch.frombuffer(items, dtype=torch.int64)
+
+
+def _joined(rows: TokenLists, name: str) -> TokenRows:
+    """Lists and flat tensors, end to end. Adjacent lists become one tensor."""
+    parts: list[Tensor] = []
+    listed, bounds = array("q"), [0]
+    for row in rows:
+        if not isinstance(row, Tensor):
+            before = len(listed)
+            _extend(listed, row, name)
+            bounds.append(bounds[-1] + len(listed) - before)
+            continue
+        check_integers(row, name)
+        if row.dim() != 1:
+            raise ValueError(f"each row of {name} must be flat, not of shape {list(row.shape)}")
+        if listed:
+            parts.append(torch.frombuffer(listed, dtype=torch.int64))
+            listed = array("q")
+        if length := row.shape[0]:
+            parts.append(row)
+        bounds.append(bounds[-1] + length)
+    if listed:
+        parts.append(torch.frombuffer(listed, dtype=torch.int64))
+        if len(parts) == 1:
+            return TokenRows(parts[0], bounds)
+    if len(places := {part.device for part in parts}) > 1:
+        raise ValueError(f"{name} mixes the devices {places}; put all its rows on one")
+    flat = torch.cat(parts) if len(parts) > 1 else parts[0] if parts else _NO_TOKENS
+    return TokenRows(flat.long().contiguous(), bounds)
 
 
 def check_ids(tokens: Tensor, name: str, capacity: Capacity, device: torch.device) -> None:
@@ -120,13 +140,7 @@ def token_rows(
         if rows.is_cpu and (rows[:, -1:] == -1).any():
             found = found.trimmed()
     else:
-        parts = [_token_tensor(row, name) for row in rows]
-        bounds = [0, *itertools.accumulate(part.shape[0] for part in parts)]
-        parts = [part for part in parts if part.shape[0]] or parts[:1]
-        if len(places := {part.device for part in parts}) > 1:
-            raise ValueError(f"{name} mixes the devices {places}; put all its rows on one")
-        flat = torch.cat(parts) if len(parts) > 1 else parts[0]
-        found = TokenRows(flat.long().contiguous(), bounds)
+        found = _joined(rows, name)
     if not (any_id and found.flat.is_cpu):
         check_ids(found.flat, name, capacity, device)
     return found

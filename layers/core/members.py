@@ -54,6 +54,9 @@ class Member:
     def pack(self, params: SamplingParams) -> "Values":
         return self.layer.pack(params)
 
+    def needs_history(self, params: SamplingParams) -> bool:
+        return not self.spec.built_in or self.layer._reads_history(params)
+
     def edit(self, logits: Tensor, slots: Tensor, *step_input: Tensor) -> None:
         self.layer.edit(logits, slots, *step_input)
 

@@ -14,6 +14,7 @@ class Request(NamedTuple):
     params: SamplingParams
     seed: int
     uses: int  # the bits of its layers
+    needs_history: bool  # more than its length, to decide a token
 
 
 class Admission(NamedTuple):

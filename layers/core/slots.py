@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,8 +15,6 @@ from decoding.kernels.checks import check_integers, check_tensor
 from decoding.kernels.interfaces import Backend
 from decoding.kernels.protocol import (
     DrawOptions,
-    LogprobsMode,
-    PackedRequest,
     Stage,
     Step,
     TokenRows,
@@ -26,26 +24,17 @@ from decoding.layers.core import inputs, user_checks
 from decoding.layers.core.inputs import BatchSlots, TokenLists
 from decoding.layers.core.members import Member, UserMember
 from decoding.layers.core.observers import observed
+from decoding.layers.core.packing import Packed, Packer
 from decoding.layers.core.requests import Admission, Request, RequestHooks
 from decoding.params import SamplingParams
-from decoding.philox import signed
 from decoding.result import DecodeResult
 
 if TYPE_CHECKING:
     from decoding.layers.base import BaseSamplingLayer, LayerFactory
 
 _MAX_LAYERS = 63  # each has a bit of an int64
-_MODES = {mode.name.lower(): mode for mode in LogprobsMode}
 _EVERY_ROW = DrawOptions()
 _UNOBSERVED = contextlib.nullcontext(False)
-
-
-class _Packed(NamedTuple):
-    """What follows from a request's parameters alone."""
-
-    request: PackedRequest  # all but its core
-    uses: int  # the bits of its layers
-    finish: int  # the reason with which it starts
 
 
 class Slots:
@@ -63,6 +52,7 @@ class Slots:
         """One that refers to these slots must be added as a weak proxy."""
         self.fresh_seeds = _fresh_seeds  # ranks that share a vocabulary replace it
         self._uses: set[int] | None = None
+        self._needs_history: bool | None = None
         self._last_list: tuple[list[int], Tensor] | None = None
 
     # The layers.
@@ -92,12 +82,9 @@ class Slots:
             if [member.layer for member in self.members[before:]] != layers[-1:]:
                 raise user_checks.not_joined(factory)
         layout = core_layout(len(self.members))
-        sections = [layout.add(x.spec.name, x.fields, x.layer.tables()) for x in self.members]
-        self._packers = [
-            (x.pack, x.spec.bit, section.pack)
-            for x, section in zip(self.members, sections, strict=True)
-        ]
-        self._finishing = [x for x in self.members if x.spec.stage is Stage.FINISH]
+        for member in self.members:
+            layout.add(member.spec.name, member.fields, member.layer.tables())
+        self._packer = Packer(self.capacity, layout, self.members)
         self.backend = backend_for(self.device, self.capacity, layout, self.members)
         self.storage = self.backend.storage
         self._observers = [
@@ -132,6 +119,12 @@ class Slots:
         """The bits of the layers that some request uses; under graph capture, of all layers."""
         return functools.reduce(operator.or_, self.uses())
 
+    def needs_history(self) -> bool:
+        """Whether some request needs more of its sequence than the length; in a graph, may need."""
+        if self._needs_history is None:
+            self._needs_history = any(request.needs_history for request in self.requests.values())
+        return self._needs_history or self.backend.capturing()
+
     def changing(
         self, slots: Tensor, most: int, taken_back: bool = False, prompt: bool = False
     ) -> contextlib.AbstractContextManager[bool]:
@@ -139,7 +132,9 @@ class Slots:
 
         At its end, the layers that follow tokens in torch are told. It gives whether there are any.
         """
-        wanted = self.wanted() if self._observers else 0
+        if not self._observers:
+            return _UNOBSERVED
+        wanted = self.wanted()
         if observers := [member for member in self._observers if member.spec.bit & wanted]:
             return observed(self.backend, observers, slots, most, taken_back, prompt)
         return _UNOBSERVED
@@ -197,20 +192,11 @@ class Slots:
 
     # The calls.
 
-    def _pack(self, params: SamplingParams) -> _Packed:
-        if not isinstance(params, SamplingParams):
-            raise TypeError(f"params must hold SamplingParams, not {type(params).__name__}")
-        if params.logprobs:
-            self.capacity.require("max_logprobs", params.logprobs, f"logprobs={params.logprobs}")
-        request, uses = PackedRequest(bytearray(self.storage.layout.state_bytes), []), 0
-        for values_of, bit, pack in self._packers:
-            if (values := values_of(params)) is not None:
-                pack(values, request)
-                uses |= bit
+    def _pack(self, params: SamplingParams) -> Packed:
+        packed = self._packer.pack(params)
         for hooks in self.hooks:
-            hooks.check(params, uses)
-        reasons = (x.layer._finish_at_start(params) for x in self._finishing if x.spec.bit & uses)
-        return _Packed(request, uses, min(filter(None, reasons), default=0))
+            hooks.check(params, packed.uses)
+        return packed
 
     def _check_room(self, prompt: int, output: int) -> None:
         if prompt + max(output, 1) > self.capacity.max_seq_len:
@@ -260,36 +246,22 @@ class Slots:
     def _admit(
         self,
         admission: Admission,
-        packed: list[_Packed],
+        packed: list[Packed],
         sums: list[float] | Tensor,
         seeds: Sequence[int | None],
     ) -> None:
         slots, each, prompts, outputs = admission
         unseeded = seeds.count(None)
         fresh = iter(self.fresh_seeds(unseeded) if unseeded else ())
-        requests, lengths, pack_core = (
-            [],
-            prompts.lengths(),
-            self.storage.layout.sections["core"].pack,
-        )
-        for row, (slot, p, (request, uses, finish)) in enumerate(
-            zip(slots, each, packed, strict=True)
+        requests, lengths = [], prompts.lengths()
+        known = sums if isinstance(sums, list) else [0.0] * len(slots)
+        for slot, params, own, seed, length, total in zip(
+            slots, each, packed, seeds, lengths, known, strict=True
         ):
-            seed = next(fresh) if (given := seeds[row]) is None else given
-            self.requests[slot] = Request(p, seed, uses)
-            core = {
-                "seed": signed(seed),
-                "live": 1,
-                "uses": uses,
-                "finish": finish,
-                "prompt_length": lengths[row],
-                "logprobs": -1 if p.logprobs is None else p.logprobs,
-                "logprobs_mode": _MODES[p.logprobs_mode],
-                "cum_log_prob": sums[row] if isinstance(sums, list) else 0.0,
-            }
-            requests.append(PackedRequest(request.state.copy(), request.tables))
-            pack_core(core, requests[-1])
-        self._uses = None
+            seed = next(fresh) if seed is None else seed
+            self.requests[slot] = Request(params, seed, own.uses, own.needs_history)
+            requests.append(self._packer.start(own, seed, length, total))
+        self._uses = self._needs_history = None
         if self._observers:
             with self.changing(self.device_slots(slots), max(lengths), prompt=True):
                 self.backend.sequences.admit(slots, requests, prompts)
@@ -345,7 +317,7 @@ class Slots:
             self.backend.sequences.release(self.device_slots(slots))
         for slot in slots:
             del self.requests[slot]
-        self._uses = self._last_list = None
+        self._uses = self._needs_history = self._last_list = None
         for hooks in self.hooks:
             hooks.released(slots)
 

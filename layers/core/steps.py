@@ -21,7 +21,8 @@ class StepChecks:
     def __init__(self, slots: Slots, layers: int) -> None:
         self.slots, self._device, self._layers = slots, slots.device, layers
         self._max_logprobs = slots.capacity.max_logprobs
-        self._passed: dict[object, tuple[int, object]] = {}
+        self.passed: dict[object, tuple[Any, ...]] = {}
+        """By the shapes, strides, dtypes and devices of a call: its layers, and its `layout`."""
 
     def layers(self, **step_inputs: Tensor | None) -> int:
         """The bits of the layers that take part in a step with these inputs."""
@@ -69,15 +70,19 @@ class StepChecks:
                 key += bitmask.shape, bitmask.stride(), bitmask.dtype, bitmask.device
             elif bitmask is not None:
                 key = None
-        if passed := self._passed.get(key):
+        if passed := self.passed.get(key):
             return Step(passed[0], logits, slots, bitmask, None, passed[1])
         step = self._check_afresh(logits, slots, bitmask)
         if step.logits is logits and step.slots is slots and step.token_bitmask is bitmask:
-            if len(self._passed) == _MAX_LAYOUTS:
-                self._passed.clear()
-            step.layout = object()
-            self._passed[key] = step.layers, step.layout
+            self.remember(key, step)
         return step
+
+    def remember(self, key: object, step: Step[Any], *more: object) -> None:
+        """Note that a call has passed its checks with no argument converted."""
+        if len(self.passed) == _MAX_LAYOUTS:
+            self.passed.clear()
+        step.layout = object()
+        self.passed[key] = step.layers, step.layout, *more
 
     def _check_afresh(self, logits: Tensor, slots: Tensor, bitmask: Tensor | None) -> Step[Any]:
         self.check_logits(logits, 2)

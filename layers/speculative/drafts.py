@@ -100,10 +100,9 @@ def _probs(
     check_shape(tensor, name, logits, rows, count)
     if not tensor.shape[2]:
         raise ValueError(f"{name} has no columns")
-    tensor = tensor.detach()[:, :, : slots.capacity.vocab_size]
-    return adjacent(
-        tensor.float() if given.logits is None else tensor.softmax(2, dtype=torch.float32)
-    )
+    if given.logits is not None:
+        return tensor.detach()[:, :, : slots.capacity.vocab_size].softmax(2, dtype=torch.float32)
+    return adjacent(tensor.float())
 
 
 def _starts(slots: Slots, starts: Tensor, logits: Tensor, rows: int) -> Tensor:

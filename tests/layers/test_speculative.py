@@ -190,7 +190,7 @@ REFUSED = {
     "draft_ids must hold integers": {"draft_ids": torch.zeros(1, 2)},
     "each row of draft_ids": {"draft_ids": [1]},
     "draft_probs has the shape": {"draft_probs": torch.zeros(1, 3, VOCAB)},
-    "draft_probs has 7 columns": {"draft_probs": torch.zeros(1, 2, 7)},
+    "draft_probs has no columns": {"draft_probs": torch.zeros(1, 2, 0)},
     "without draft_probs": {"draft_probs": torch.zeros(1, 2, VOCAB), "draft_parents": [-1, 0]},
     "draft_parents holds 2": {"draft_parents": [-1, 2]},
     "draft_parents has 1 entries": {"draft_parents": [-1]},

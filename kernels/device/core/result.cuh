@@ -31,6 +31,7 @@ struct Result {
     return {&at<long long>(args.top_ids, place), &at<float>(args.top_log_probs, place),
             args.max_logprobs};
   }
+  INLINE long long& path(long long draft) const { return at<long long>(args.path, draft); }
   INLINE int& num_tokens(long long row) const { return at<int>(args.num_tokens, row); }
   INLINE int& finish_reason(long long row) const { return at<int>(args.finish_reasons, row); }
   INLINE float& sum(long long row) const { return at<float>(args.cum_log_probs, row); }
