@@ -1,7 +1,8 @@
 """The parameters of one request."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -10,11 +11,15 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
+    ValidationError,
+    WrapValidator,
     model_validator,
 )
+from typing_extensions import TypedDict
 
-from decoding.formats.common import refuse_unknown
-from decoding.formats.generation_config import generation_config_fields
+from decoding.formats.common import LIST, MAX_LIST, refuse_unknown
+from decoding.formats.generation_config import generation_config_fields, server_default_fields
 from decoding.formats.openai import openai_fields
 from decoding.formats.trtllm import trtllm_fields
 from decoding.philox import split_seed
@@ -22,15 +27,24 @@ from decoding.philox import split_seed
 FLOAT32_MAX = 3.4028234663852886e38
 INT32_MAX = 2**31 - 1
 
+_assign = object.__setattr__
+
 
 def _listed(value: Any) -> Any:
     """Let tensors and arrays stand for the numbers that they hold."""
-    return value.tolist() if hasattr(value, "tolist") else value
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if type(value) in (list, tuple) and len(value) > MAX_LIST:  # before each entry is checked
+        raise ValueError(f"must have at most {MAX_LIST:,} entries")
+    return value
 
 
 def _one_or_many(value: Any) -> Any:
     value = _listed(value)
     return (value,) if isinstance(value, int) else () if value is None else value
+
+
+def _fields(defaults: Any) -> dict[str, Any]:
+    return dict(vars(defaults) if isinstance(defaults, BaseModel) else defaults or ())
 
 
 def _fits_float32(value: float) -> float:
@@ -45,14 +59,26 @@ def _finite_or_ban(value: float) -> float:
     return value
 
 
+def _without_long_keys(value: Any, check: Callable[[Any], Any]) -> Any:
+    """An error quotes the key of a bad entry, however long that is."""
+    try:
+        return check(value)
+    except ValidationError as error:
+        if len(str(error.errors(include_input=False)[0]["loc"])) > 100:
+            raise ValueError("its keys must be token ids") from None
+        raise
+
+
 Finite = Annotated[float, AfterValidator(_fits_float32)]
 Bias = Annotated[float, AfterValidator(_finite_or_ban)]
 Fraction = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
 PositiveFraction = Annotated[float, Field(gt=0, le=1, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=0, le=INT32_MAX)]
-TokenIds = Annotated[tuple[Count, ...], BeforeValidator(_one_or_many)]
-Word = Annotated[tuple[Count, ...], BeforeValidator(_listed), Field(min_length=1)]
-Words = Annotated[tuple[Word, ...], BeforeValidator(_listed)]
+TokenIds = Annotated[tuple[Count, ...], LIST, BeforeValidator(_one_or_many)]
+Word = Annotated[tuple[Count, ...], LIST, BeforeValidator(_listed), Field(min_length=1)]
+Words = Annotated[tuple[Word, ...], LIST, BeforeValidator(_listed)]
+SparseBias = Annotated[dict[Count, Bias], LIST, WrapValidator(_without_long_keys)]
+DenseBias = Annotated[tuple[Bias, ...], LIST, BeforeValidator(_listed)]
 Scope = Literal["sequence", "output"]
 
 
@@ -65,10 +91,8 @@ class SamplingParams(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings")
 
-    logit_bias: dict[Count, Bias] | None = None
-    embedding_bias: Annotated[tuple[Bias, ...] | None, BeforeValidator(_listed)] = Field(
-        default=None, repr=False
-    )
+    logit_bias: SparseBias | None = None
+    embedding_bias: DenseBias | None = Field(default=None, repr=False)
 
     repetition_penalty: Annotated[Finite, Field(gt=0)] = 1.0
     presence_penalty: Finite = 0.0
@@ -131,8 +155,8 @@ class SamplingParams(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _suggest_field(cls, data: Any) -> Any:
-        if isinstance(data, Mapping):
-            refuse_unknown(data, cls.model_fields)
+        if type(data) is dict or isinstance(data, Mapping):  # the first test is much quicker
+            refuse_unknown(data, cls.__pydantic_fields__)
         return data
 
     @model_validator(mode="after")
@@ -149,19 +173,49 @@ class SamplingParams(BaseModel):
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
         """A pickle from an earlier release lacks the later fields, which take their defaults."""
-        fields = type(self).model_fields.items()
-        defaults = {name: field.default for name, field in fields if not field.is_required()}
+        defaults = {
+            name: field.get_default(call_default_factory=True)
+            for name, field in type(self).model_fields.items()
+            if name not in state["__dict__"] and not field.is_required()
+        }
         super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Return a copy with the fields of `update`, which are checked as in the constructor."""
+        if not update:
+            return self.__deepcopy__() if deep else self.__copy__()
+        if deep or type(self) is not SamplingParams:  # a subclass may have validators of its own
+            whole = self.model_validate(dict(self) | dict(update), by_name=True)
+            return super().model_copy(update={n: getattr(whole, n) for n in update}, deep=deep)
+
+        # Engines copy for each request that they admit, so check only what changes, and fill in
+        # pydantic's attributes directly, which is quicker than its own copy.
+        copy = object.__new__(type(self))
+        _assign(copy, "__dict__", self.__dict__ | _check_of(*update)(update))
+        _assign(copy, "__pydantic_fields_set__", self.__pydantic_fields_set__.union(update))
+        _assign(copy, "__pydantic_extra__", None)
+        _assign(copy, "__pydantic_private__", None)
+        return copy._check_together()  # type: ignore[operator, no-any-return]
+
+    @classmethod
+    def server_defaults(cls, source: Any, **overrides: Any) -> Self:
+        """Read a model's generation config as the `defaults` of `from_openai`.
+
+        The arguments are those of `from_generation_config`, but none of the defaults of `generate`
+        are added: a config that is silent on sampling is neither greedy nor cut to 50 tokens.
+        """
+        return cls.model_validate(server_default_fields(source, overrides))
 
     @classmethod
     def from_openai(cls, body: Any, defaults: Self | None = None, tokenizer: Any = None) -> Self:
-        """Read an OpenAI chat or completions request, with vLLM's extra fields.
+        """Read a request to OpenAI, vLLM, SGLang, llama.cpp or Ollama.
 
         `body` is a dict, JSON or a pydantic model. What it leaves out or sets to null comes from
-        `defaults`, such as the model's end ids. `tokenizer` is needed for `bad_words` only.
-        `stop` and `n` are left to the caller: see `StopStrings` and `split`.
+        `defaults`: see `server_defaults`. `tokenizer` is for settings that come as text, such as
+        `bad_words`. A sampler that cannot be applied is named in a warning. `stop` and `n` are
+        left to the caller: see `StopStrings` and `split`.
         """
-        return cls.model_validate(openai_fields(body, dict(defaults or ()), tokenizer))
+        return cls.model_validate(openai_fields(body, _fields(defaults), tokenizer))
 
     @classmethod
     def from_generation_config(cls, source: Any, prompt_length: int = 0, **overrides: Any) -> Self:
@@ -181,13 +235,15 @@ class SamplingParams(BaseModel):
         Each field is one value, or one per request. `defaults` gives what those fields do not
         cover, such as `end_ids` and `logprobs`.
         """
-        rest = dict(defaults or ())
+        rest = _fields(defaults)
         return [cls.model_validate(rest | fields) for fields in trtllm_fields(batch_size, setup)]
 
     def split(self, n: int) -> list[Self]:
         """Return `n` copies with repeatable, independent random streams; the first is `self`.
 
         Without a seed every request gets a fresh stream anyway, so all copies are `self`.
+        Where copies are split again, as in a tree search, use `split(n + 1)[1:]`: the first copy
+        has the stream of `self`, and would have its children too.
         """
         if n < 0:
             raise ValueError(f"n must be at least 0, not {n}")
@@ -195,3 +251,12 @@ class SamplingParams(BaseModel):
             return [self] * n
         seeds = (split_seed(self.seed, index) for index in range(1, n))
         return [self, *(self.model_copy(update={"seed": seed}) for seed in seeds)][:n]
+
+
+@lru_cache(maxsize=1024)
+def _check_of(*names: str) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+    """The constructor's check of just these fields, with the same errors."""
+    refuse_unknown(names, SamplingParams.model_fields)
+    types = {name: SamplingParams.model_fields[name].rebuild_annotation() for name in names}
+    fields: Any = TypedDict("SamplingParams", types)  # type: ignore[misc]
+    return TypeAdapter(fields).validator.validate_python

@@ -1,4 +1,5 @@
 """Other systems' settings, translated into the fields of `SamplingParams`.
 
-docs/requests.md has the tables. Ranges are left to `SamplingParams`, which checks the result.
+spellings.py has the table of names, and settings.py reads by it for requests and configs alike.
+Ranges are left to `SamplingParams`, which checks the result.
 """

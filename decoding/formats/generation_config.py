@@ -1,52 +1,19 @@
 """transformers' generation configs."""
 
-import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
-from decoding.formats.common import (
-    Fields,
-    json_object,
-    refuse_unknown,
-    without_nulls,
-    zero_top_p_is_greedy,
-)
+from decoding.formats import settings
+from decoding.formats.common import Fields, brief, json_object, refuse_unknown, warn, without_nulls
+from decoding.formats.spellings import HF, SPELLINGS, Lacking, Served
 
-
-class _GenerationConfig(BaseModel):
-    """The settings of transformers that have a counterpart here, each at its neutral value."""
-
-    do_sample: bool = False
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    typical_p: float = 1.0
-    epsilon_cutoff: float = 0.0
-    eta_cutoff: float = 0.0
-    repetition_penalty: float = 1.0
-    no_repeat_ngram_size: int = 0
-    eos_token_id: int | list[int] = []
-    bad_words_ids: list[list[int]] = []
-    suppress_tokens: list[int] = []
-    sequence_bias: list[tuple[tuple[int, ...], float]] | dict[tuple[int, ...], float] = []
-    max_new_tokens: int | None = None
-    max_length: int | None = None
-    min_new_tokens: int | None = None
-    min_length: int = 0
-    num_beams: int = 1
-    num_return_sequences: int = 1
-    length_penalty: float = 1.0
-    early_stopping: bool | Literal["never"] = False
-
-
-_HF_DEFAULTS = {"top_k": 50}  # the one default of transformers that is not neutral
-_HF_ALWAYS = {"repetition_penalty", "no_repeat_ngram_size"}
-_HF_SAMPLING = {
+_OWN_NAMES = [name for name, row in SPELLINGS.items() if HF in row.senders]
+_GENERATE_DEFAULTS = {"top_k": 50}  # the one default of transformers that is not neutral
+_SAMPLING_ONLY = {
     "temperature",
     "top_k",
     "top_p",
@@ -55,40 +22,41 @@ _HF_SAMPLING = {
     "epsilon_cutoff",
     "eta_cutoff",
 }
-# Settings that change which token is chosen and have no counterpart, with their neutral values.
-_HF_UNSUPPORTED: dict[str, Any] = {
-    "begin_suppress_tokens": [],
-    "constraints": [],
-    "diversity_penalty": 0,
-    "dola_layers": None,
-    "encoder_no_repeat_ngram_size": 0,
-    "encoder_repetition_penalty": 1,
-    "exponential_decay_length_penalty": None,
-    "force_words_ids": [],
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "guidance_scale": 1,
-    "num_beam_groups": 1,
-    "penalty_alpha": 0,
-    "top_h": None,
-    "watermarking_config": None,
-}
+_BEAMS_ONLY = {"length_penalty", "early_stopping"}
+_NEED_A_REQUEST = {"bad_texts", "thinking_budget"}  # its tokenizer, or the markers of its defaults
 
 
-def _read_config(source: Any) -> tuple[Mapping[str, Any], str]:
-    """The settings in `source`, and what to call it in a message."""
+def generation_config_fields(source: Any, prompt_length: int, overrides: Fields) -> Fields:
+    """The fields that sample as `generate` would with this config and these arguments."""
+    if prompt_length < 0:
+        raise ValueError(f"prompt_length must be at least 0, not {prompt_length}")
+    config = _settings(source, overrides, _GENERATE_DEFAULTS)
+    config |= _lengths(config, prompt_length)
+    sample, beams = config.setdefault("do_sample", False), config.get("beam_width", 1) != 1
+    unused = (set() if sample else _SAMPLING_ONLY) | (set() if beams else _BEAMS_ONLY)
+    used = {name: value for name, value in config.items() if name not in unused}
+    return settings.apply(used, {"min_p_last": sample})
+
+
+def server_default_fields(source: Any, overrides: Fields) -> Fields:
+    """The fields that the config sets, without the defaults of `generate`."""
+    return settings.apply(_settings(source, overrides, {}), {})
+
+
+def _read(source: Any) -> tuple[Mapping[str, Any], str]:
+    """The names and values in `source`, and what to call it in a message."""
     if isinstance(source, Mapping):
         return source, "the generation config"
     if hasattr(source, "to_dict"):
         return source.to_dict(), "the generation config"
     if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"source must be a dict, a GenerationConfig or a path, not {source!r:.80}")
+        raise TypeError(f"source must be a dict, a GenerationConfig or a path, not {brief(source)}")
     path = Path(source).expanduser()
     files = [path / "generation_config.json", path / "config.json"] if path.is_dir() else [path]
     for file in filter(Path.is_file, files):
         data = json_object(file.read_bytes(), file)
         # The config.json of a multimodal model nests the settings of its language model.
-        return dict(data.get("text_config") or {}) | without_nulls(data), str(file)
+        return {**settings.section(data, "text_config"), **without_nulls(data)}, str(file)
     if path.is_dir():
         raise ValueError(f"{path} holds neither generation_config.json nor config.json")
     raise ValueError(
@@ -97,67 +65,74 @@ def _read_config(source: Any) -> tuple[Mapping[str, Any], str]:
     )
 
 
-def _hf_bias(config: _GenerationConfig) -> dict[int, float] | None:
-    bias = {}
-    for tokens, value in dict(config.sequence_bias).items():
-        if len(tokens) != 1:
-            raise ValueError(f"sequence_bias is supported on single tokens, not {list(tokens)}")
-        bias[tokens[0]] = value
-    return bias | dict.fromkeys(config.suppress_tokens, -math.inf) or None
+def _setting(name: str) -> str:
+    row = SPELLINGS[name]
+    return row.setting if isinstance(row, Served) else name
 
 
-def _hf_lengths(config: _GenerationConfig, prompt_length: int) -> Fields:
-    least, most = config.min_new_tokens, config.max_new_tokens
-    if least is None:
-        least = max(0, config.min_length - prompt_length)
-    if most is None and config.max_length is not None:
-        most = config.max_length - prompt_length
-        if most < 1:
-            raise ValueError(
-                f"max_length={config.max_length} leaves no room after a prompt of "
-                f"{prompt_length} tokens; pass max_new_tokens"
-            )
-    return {"min_tokens": least, "max_tokens": most}
+def _settings(source: Any, overrides: Fields, defaults: Fields) -> Fields:
+    """What `overrides` set, or else `source`, or else `defaults`, as `settings.read` gives it."""
+    refuse_unknown(overrides, SPELLINGS)
+    stored, what = _read(source)
+    # transformers' own names go first, and so win over other spellings.
+    given = defaults | without_nulls({name: stored[name] for name in _OWN_NAMES if name in stored})
+    # A model's own config has keys that mean something else, such as the seed of its training.
+    if "model_type" not in stored:
+        given |= settings.known_names(stored)
+    overridden = set(map(_setting, overrides))
+    given = {name: value for name, value in given.items() if _setting(name) not in overridden}
+    given |= without_nulls(overrides)
 
-
-def _hf_strategy(config: _GenerationConfig) -> Fields:
-    if config.num_beams != 1:
-        if config.do_sample:
-            raise ValueError(f"do_sample with num_beams={config.num_beams} is not supported")
-        beams = {"beam_width": config.num_beams, "n_best": config.num_return_sequences}
-        return beams | config.model_dump(include={"length_penalty", "early_stopping"})
-    if not config.do_sample:
-        return {"temperature": 0}
-    return zero_top_p_is_greedy(config.model_dump(include=_HF_SAMPLING)) | {"min_p_last": True}
-
-
-def generation_config_fields(source: Any, prompt_length: int, overrides: Fields) -> Fields:
-    """The fields that sample as `generate` would with this config and these arguments."""
-    refuse_unknown(overrides, [*_GenerationConfig.model_fields, *_HF_UNSUPPORTED])
-    if prompt_length < 0:
-        raise ValueError(f"prompt_length must be at least 0, not {prompt_length}")
-    stored, what = _read_config(source)
-    settings = without_nulls(_HF_DEFAULTS | without_nulls(stored) | overrides)
-    for name, neutral in _HF_UNSUPPORTED.items():
-        if settings.get(name, neutral) != neutral:
-            raise ValueError(
-                f"{what} sets {name}={settings[name]!r}, which SamplingParams cannot express; "
-                f"pass {name}=None to do without it"
-            )
+    # Without beams, renormalising changes no token.
+    if given.get("num_beams", given.get("beam_width", 1)) == 1:
+        given.pop("renormalize_logits", None)
+    _refuse_lacking(given, overrides, what)
     try:
-        config = _GenerationConfig.model_validate(settings)
+        config = settings.read(given)
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])
-        raise ValueError(f"{what} sets {name}={settings[name]!r}: {first['msg']}") from None
+        raise ValueError(f"{what} sets {name}={brief(given[name])}: {first['msg']}") from None
+    _refuse_impossible(config)
+    for name in given:
+        if _setting(name) in _NEED_A_REQUEST and config.pop(_setting(name), None) not in (None, []):
+            warn(f"{name} is ignored in a config; from_openai applies it")
+    return config
 
-    ends = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id
-    return {
-        **config.model_dump(include=_HF_ALWAYS),
-        **_hf_strategy(config),
-        **_hf_lengths(config, prompt_length),
-        "logit_bias": _hf_bias(config),
-        "end_ids": ends,
-        # transformers never lets bad_words_ids ban an end id on its own.
-        "bad_words": [w for w in config.bad_words_ids if len(w) != 1 or w[0] not in ends],
-    }
+
+def _refuse_lacking(given: Fields, overrides: Fields, what: str) -> None:
+    for name, value in given.items():
+        row = SPELLINGS[name]
+        if not isinstance(row, Lacking) or row.is_neutral(value):
+            continue
+        if row.refused_in_config or name in overrides:
+            raise ValueError(
+                f"{what} sets {name}={brief(value)}, which SamplingParams cannot express; "
+                f"pass {name}=None to do without it"
+            )
+
+
+def _refuse_impossible(config: Fields) -> None:
+    if config.get("do_sample") and config.get("beam_width", 1) != 1:
+        raise ValueError(f"do_sample with num_beams={config['beam_width']} is not supported")
+    if config.get("max_tokens") == 0:
+        raise ValueError("max_new_tokens must be at least 1, not 0")
+    for tokens in dict(config.get("sequence_bias", ())):
+        if len(tokens) != 1:
+            raise ValueError(
+                f"sequence_bias is supported on single tokens, not {brief(list(tokens))}"
+            )
+
+
+def _lengths(config: Fields, prompt_length: int) -> Fields:
+    """`min_length` and `max_length` count the prompt, and give way to the limits that do not."""
+    least = max(0, config.get("min_length", 0) - prompt_length)
+    lengths = {"min_tokens": config.get("min_tokens", least)}
+    if "max_tokens" not in config and "max_length" in config:
+        lengths["max_tokens"] = config["max_length"] - prompt_length
+        if lengths["max_tokens"] < 1:
+            raise ValueError(
+                f"max_length={config['max_length']} leaves no room after a prompt of "
+                f"{prompt_length} tokens; pass max_new_tokens"
+            )
+    return lengths

@@ -4,6 +4,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from decoding.formats.common import Fields, refuse_unknown, without_nulls
 
+_MAX_BATCH_SIZE = 2**20  # the most slots of a decoder
+
 
 class _TrtllmRequest(BaseModel):
     """One request's share of TensorRT-LLM's setup fields, with its defaults."""
@@ -57,8 +59,8 @@ def trtllm_fields(batch_size: int | None, setup: Fields) -> list[Fields]:
         if column := list(value) if isinstance(value, list | tuple) else [value]:
             columns[name] = column
     size = max(map(len, columns.values()), default=1) if batch_size is None else batch_size
-    if size < 0:
-        raise ValueError(f"batch_size must be at least 0, not {size}")
+    if not 0 <= size <= _MAX_BATCH_SIZE:
+        raise ValueError(f"batch_size must be at least 0 and at most {_MAX_BATCH_SIZE}, not {size}")
     for name, column in columns.items():
         if len(column) not in (1, size):
             raise ValueError(

@@ -8,10 +8,11 @@ import pytest
 import torch
 import transformers
 
-from decoding import DynamicDecodeLayer, SamplingParams
+from decoding import DynamicDecodeLayer, FinishReason, SamplingParams
 
 from_openai = SamplingParams.from_openai
 from_config = SamplingParams.from_generation_config
+server_defaults = SamplingParams.server_defaults
 from_trtllm = SamplingParams.from_trtllm
 
 
@@ -83,6 +84,26 @@ def test_openai_defaults_fill_what_the_request_leaves_out():
     assert from_openai({"stop_token_ids": [9], "ignore_eos": True}, defaults).end_ids == (9,)
 
 
+def test_with_ignore_eos_the_end_id_is_masked_until_min_tokens_and_then_ends_nothing():
+    body = {"ignore_eos": True, "min_tokens": 2, "temperature": 0}
+    decoder = DynamicDecodeLayer(1, 3, device="cpu")
+    decoder.setup([0], from_openai(body, SamplingParams(end_ids=2)))
+    steps = [decoder.forward(torch.tensor([[0.0, 1, 2]]), [0]) for _ in range(4)]
+    assert decoder.output_ids(0) == [1, 1, 2, 2]
+    assert steps[-1].finish_reasons.tolist() == [FinishReason.NONE]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [{"echo": True, "max_tokens": 0}, {"sampling_params": {"max_new_tokens": 0}}, {"n_predict": 0}],
+)
+def test_a_request_that_only_reads_its_prompt_generates_nothing(body):
+    decoder = DynamicDecodeLayer(1, 3, device="cpu")
+    decoder.setup([0], from_openai(body | {"logprobs": 1}), prompts=[[1]])
+    step = decoder.forward(torch.zeros(1, 3), [0])
+    assert (decoder.output_ids(0), step.finish_reasons.tolist()) == ([], [FinishReason.LENGTH])
+
+
 def test_openai_bad_words_are_banned_with_and_without_a_space():
     class Bytes:
         def encode(self, text, add_special_tokens):
@@ -101,6 +122,15 @@ def test_openai_bad_words_are_banned_with_and_without_a_space():
         ({"logprobs": False, "top_logprobs": 2}, "needs logprobs"),
         ({"seed": 2**64}, "seed"),
         ({"bad_words": ["x"]}, "tokenizer"),
+        ({"bad_words": "x"}, "bad_words must be a list"),
+        ({"logit_bias": {"1": True}}, "a number or false"),
+        ({"logit_bias": [1, 2]}, "logit_bias"),
+        ({"use_beam_search": True, "temperature": -1}, "temperature"),
+        ({"max_tokens": 0}, "unless echo"),
+        ({"max_tokens": -2}, "max_tokens"),
+        ({"options": {"repeat_penalty": "1,1"}}, "repeat_penalty"),
+        ({"sampling_params": [{"top_k": 1}, {"top_k": 2}]}, "sampling_params must be one object"),
+        ({"dry_multiplier": 1, "dry_allowed_length": 0}, "dry_allowed_length"),
         ({"thinking_token_budget": 5}, "thinking_start"),
         ('{"temperature": ', "not valid JSON"),
         ("[]", "JSON object"),
@@ -120,6 +150,59 @@ def test_config_from_every_kind_of_source(tmp_path):
     config.save_pretrained(tmp_path)
     for source in (CONFIG, config, tmp_path, str(tmp_path / "generation_config.json")):
         assert from_config(source) == PARAMS
+        assert server_defaults(source) == SamplingParams(temperature=0.6, top_p=0.9, end_ids=[1, 8])
+
+
+@pytest.mark.parametrize(
+    ("config", "fields"),
+    [
+        ({"bos_token_id": 1, "eos_token_id": 2}, {"end_ids": 2}),
+        (
+            {"temperature": 0.9, "top_p": 0.6, "max_length": 4096},
+            {"temperature": 0.9, "top_p": 0.6},
+        ),
+        ({"do_sample": True, "min_p": 0.1}, {"min_p": 0.1}),
+        ({"do_sample": False, "top_p": 0.8}, {"temperature": 0, "top_p": 0.8}),
+        ({"max_new_tokens": 9, "presence_penalty": 1}, {"max_tokens": 9, "presence_penalty": 1}),
+        ({"num_beams": 4, "length_penalty": 2}, {"beam_width": 4, "length_penalty": 2}),
+    ],
+)
+def test_a_servers_defaults_are_only_what_the_config_says(config, fields):
+    assert from_openai({}, server_defaults(config)) == SamplingParams(**fields)
+
+
+def test_a_server_may_override_or_drop_what_the_config_says():
+    config = {"do_sample": False, "repeat_penalty": 2, "forced_eos_token_id": 2}
+    with pytest.raises(ValueError, match="pass forced_eos_token_id=None"):
+        server_defaults(config)
+    dropped = dict.fromkeys(["do_sample", "repetition_penalty", "forced_eos_token_id"])
+    assert server_defaults(config, **dropped, top_k=5) == SamplingParams(top_k=5)
+
+
+@pytest.mark.parametrize("read", [from_config, server_defaults])
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        ({"mirostat": 2}, "mirostat"),
+        ({"num_beams": 2, "renormalize_logits": True}, "renormalize_logits"),
+        ({"bad_words": ["x"]}, "bad_words"),
+        ({"thinking_budget": 0}, "thinking_budget"),
+        ({"max_tokens": 5, "max_new_tokens": 9}, "max_new_tokens is used"),
+    ],
+)
+def test_what_a_config_sets_in_vain_is_named(read, config, name):
+    with pytest.warns(UserWarning, match=name):
+        read(config)
+
+
+@pytest.mark.filterwarnings("error")
+def test_renormalising_without_beams_changes_nothing():
+    assert from_config(CONFIG | {"renormalize_logits": True}) == PARAMS
+
+
+def test_the_other_keys_of_a_models_own_config_are_not_settings():
+    config = {"model_type": "any", "seed": 42, "logit_bias": -10.0, "eos_token_id": 2}
+    assert server_defaults(config) == SamplingParams(end_ids=2)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -149,6 +232,10 @@ def test_folder_without_a_generation_config_uses_the_model_config(tmp_path):
         ({"eos_token_id": 0, "bad_words_ids": [[0], [0, 1]]}, {}, {"bad_words": ((0, 1),)}),
         ({"sequence_bias": {(3,): 2.0}}, {}, {"logit_bias": {3: 2.0}}),
         ({"num_beams": 4, "num_return_sequences": 2}, {}, {"beam_width": 4, "n_best": 2}),
+        ({"presence_penalty": 1.5}, {}, {"presence_penalty": 1.5}),
+        ({"do_sample": True, "xtc_probability": 0.5}, {}, {"xtc_probability": 0.5}),
+        ({"repeat_penalty": 1.1, "num_predict": 9}, {"max_new_tokens": 5}, {"max_tokens": 5}),
+        ({"repeat_penalty": 1.1}, {}, {"repetition_penalty": 1.1}),
         ({"forced_eos_token_id": 2}, {"forced_eos_token_id": None}, {"temperature": 0}),
     ],
 )
@@ -188,6 +275,8 @@ def test_config_gives_the_distribution_of_generate(settings):
         ("[1]", "must hold a JSON object"),
         ('{"temperature": "0,7"}', "generation_config.json sets temperature='0,7'"),
         ('{"do_sample": true, "top_p": 90}', "top_p"),
+        ('{"max_new_tokens": 0}', "max_new_tokens"),
+        ('{"text_config": [1]}', "text_config must be one object"),
         ('{"guidance_scale": 3}', "pass guidance_scale=None"),
         ('{"sequence_bias": [[[1, 2], 1.0]]}', "single tokens"),
         ('{"do_sample": true, "num_beams": 2}', "num_beams=2"),

@@ -1,6 +1,6 @@
 """Small tokenizers that need no download."""
 
-from tokenizers import Tokenizer, decoders, models, normalizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 
 class Pieces:
@@ -44,5 +44,6 @@ def byte_level(pieces):
     pieces = [bytes([byte]) for byte in range(256)] + list(pieces)
     vocab = {"".join(letters[byte] for byte in piece): i for i, piece in enumerate(pieces)}
     tokenizer = Tokenizer(models.BPE(vocab, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     return with_special(tokenizer)
