@@ -1,5 +1,6 @@
 """Beam search."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,6 +71,7 @@ class BeamSearchLayer(BaseSamplingLayer):
     _device_header = "beam_search.cuh"
     _steps_apart = True
 
+    @functools.wraps(BaseSamplingLayer.__init__)  # so that it shows the real arguments
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._order = LayerOrder(self._slots, self._companions if self._alone else ())

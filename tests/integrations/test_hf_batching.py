@@ -24,7 +24,7 @@ PARAMS = [
     SamplingParams(min_p=0.05, dry_multiplier=1, seed=3),
 ]
 PAGE = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
-COMPILE = transformers.CompileConfig(backend="eager", mode=None, fullgraph=False, dynamic=True)
+COMPILE = transformers.CompileConfig(backend="eager", mode="default", fullgraph=False, dynamic=True)
 COMPILED = {"varlen_compile_config": COMPILE, "decode_compile_config": COMPILE}
 GRAPHS = {"use_cuda_graph": True, "use_async_batching": False}
 ASYNC = {"use_cuda_graph": False, "use_async_batching": True}
