@@ -10,6 +10,7 @@ from decoding.engines.extras import read_extras, short_message
 from decoding.engines.vllm import log
 from decoding.engines.vllm.support import MAX_LOGPROBS
 
+NO_REPORT = -1
 _MAX_ID_LIST = 128  # vLLM's limit on stop ids, and on logprob_token_ids
 _CACHED_REQUESTS = 256
 
@@ -58,6 +59,8 @@ class Plan(NamedTuple):
     stock_edits: bool
     """vLLM's processors apply the bias, penalties and masks, and `params` has none of those."""
     reads_prompt: bool
+    columns: int
+    """How many log-probs it asks for besides its token's, or `NO_REPORT`."""
 
 
 class Planner:
@@ -104,6 +107,7 @@ class Planner:
         if "logit_bias" in fields:
             fields["logit_bias"] = dict(fields["logit_bias"])
         temperature, top_k, top_p, min_p = filters
+        columns = self._columns(*report)
         params = SamplingParams(
             temperature=temperature,
             top_k=top_k,
@@ -111,23 +115,29 @@ class Planner:
             min_p=min_p,
             bad_words_scope="output",
             fallback_id=0,  # vLLM has no way to fail one row, and goes on with some token too
-            **self._report(*report, greedy=temperature == 0),
+            **self._report(columns, report[1], greedy=temperature == 0),
             **fields,
         )
         self._decoder.validate(params)
-        return Plan(params, edits is None, bool(extras) or params.repetition_penalty != 1)
+        return Plan(params, edits is None, bool(extras) or params.repetition_penalty != 1, columns)
 
-    def _report(self, best: int | None, ids: tuple[int, ...], greedy: bool) -> dict[str, Any]:
-        """Given ids take the place of the best tokens. What does not fit is left to vLLM."""
-        capacity = self._decoder.capacity
-        count = len(ids) or (capacity.vocab_size if best == -1 else best)
-        if count is None or count > capacity.max_logprobs or self._mode == "raw_logits":
+    def _columns(self, best: int | None, ids: tuple[int, ...]) -> int:
+        """Given ids take the place of the best tokens, and -1 asks for all tokens."""
+        if ids:
+            return len(ids)
+        if best is None:
+            return NO_REPORT
+        return self._decoder.capacity.vocab_size if best == -1 else best
+
+    def _report(self, columns: int, ids: tuple[int, ...], greedy: bool) -> dict[str, Any]:
+        """Nothing for a report that is left to vLLM."""
+        if not 0 <= columns <= self._decoder.capacity.max_logprobs or self._mode == "raw_logits":
             return {}
         mode = "raw"
         if self._mode == "processed_logprobs":
             mode = "processed" if greedy else "sampled"
         return {
-            "logprobs": 0 if ids else count,
+            "logprobs": 0 if ids else columns,
             "logprob_ids": ids,
             "logprobs_mode": mode,
             "return_rank": True,

@@ -2,9 +2,10 @@
 
 import functools
 import math
+import random
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from vllm import SamplingParams as StockParams
@@ -14,7 +15,13 @@ from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from decoding.engines.vllm import log, logprobs
-from decoding.engines.vllm.requests import Plan, Planner, build_decoder, leave_edits_to_stock
+from decoding.engines.vllm.requests import (
+    NO_REPORT,
+    Plan,
+    Planner,
+    build_decoder,
+    leave_edits_to_stock,
+)
 
 _BUILT_IN_PROCESSORS = 3  # bias, penalties and bad words; the server's own follow
 
@@ -24,6 +31,9 @@ class Sampler:
 
     A request whose edits we cannot make exactly has vLLM's processors make them first. For all
     other slots those processors hold neutral parameters, so they leave the rest of a batch alone.
+
+    The host's records are plain Python. Between two calls the engine evicts this code from the
+    CPU's caches, and then one call of numpy costs as much as a loop over hundreds of rows.
     """
 
     def __init__(self, stock: Any, config: Any) -> None:
@@ -42,66 +52,76 @@ class Sampler:
         self._built_in = stock.logits_processors[:_BUILT_IN_PROCESSORS]
         self._built_in.append(stock.thinking_budget_state)
         self._neutral = StockParams()
+        # The ranks of one model admit the same requests in order, and so draw the same seeds.
+        replica = config.parallel_config.data_parallel_index
+        self._seeds = random.Random(f"{config.model_config.seed} {replica}")
 
-        self._new: dict[int, Plan] = {}
-        self._stock_has_writes = False
-        self.stock_edits = np.zeros(states.max_num_reqs, dtype=bool)
+        self.stock_edits: set[int] = set()
+        self._columns = [NO_REPORT] * states.max_num_reqs
+        self._new: dict[int, tuple[Plan, int]] = {}
+        self._staged: dict[int, Any] = {}  # by id
         self._tokens = states.all_token_ids.gpu.unbind()
+        self._prompt_lengths = memoryview(states.prompt_len.np)
+        self._prefill_lengths = memoryview(states.prefill_len.np)
         self._counts = functools.cache(self._make_counts)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stock, name)
 
     def add_request(self, req_idx: int, sampling_params: Any) -> None:
-        # This keeps the number of log-probs and the drafter's temperature, and chooses a seed
-        # that all ranks agree on.
-        self.sampling_states.add_request(req_idx, sampling_params)
-        self.stock.logprob_token_ids_state.add_request(req_idx, sampling_params)
+        slot, request = req_idx, sampling_params
         # vLLM measures memory with requests that do not exist. They take the costlier way.
-        stock_edits = req_idx not in self.req_states.index_to_req_id
-        for processor in self._custom:
-            if processor.add_request(req_idx, sampling_params) and not stock_edits:
-                stock_edits = leave_edits_to_stock("a custom logits processor")
-        plan = self._new[req_idx] = self._planner.plan(sampling_params, stock_edits)
-        if plan.stock_edits or self.stock_edits[req_idx]:
-            for processor in self._built_in:
-                processor.add_request(
-                    req_idx, sampling_params if plan.stock_edits else self._neutral
-                )
-            self.stock_edits[req_idx] = plan.stock_edits
-            self._stock_has_writes = True
+        stock_edits = slot not in self.req_states.index_to_req_id
+        if self._custom and self._stage(self._custom, slot, request) and not stock_edits:
+            stock_edits = leave_edits_to_stock("a custom logits processor")
+        plan = self._planner.plan(request, stock_edits)
+        seed = self._seeds.getrandbits(63) if request.seed is None else request.seed
+        self._new[slot] = plan, seed
+
+        if plan.stock_edits:
+            self._stage(self._built_in, slot, request)
+            self.stock_edits.add(slot)
+        elif slot in self.stock_edits:
+            self._stage(self._built_in, slot, self._neutral)
+            self.stock_edits.remove(slot)
+        # vLLM's drafters read these, and so does its code for log-probs.
+        if self._speculates or plan.columns != NO_REPORT or self._columns[slot] != NO_REPORT:
+            self._stage((self.sampling_states, self.stock.logprob_token_ids_state), slot, request)
+            self._columns[slot] = plan.columns
+
+    def _stage(self, parts: Iterable[Any], slot: int, request: Any) -> bool:
+        """Tell parts of the stock sampler of a request. Return whether any will edit its logits."""
+        edits = False
+        for part in parts:
+            self._staged[id(part)] = part
+            edits |= bool(part.add_request(slot, request))
+        return edits
 
     def apply_staged_writes(self) -> None:
-        if self._stock_has_writes or self._custom:
-            self.stock.apply_staged_writes()
-            self._stock_has_writes = False
-        else:
-            self.stock.logprob_token_ids_state.apply_staged_writes()
-            if self._speculates:
-                self.sampling_states.apply_staged_writes()
-        if self._new:
-            self._setup(self._new)
-            self._new = {}
-
-    def _setup(self, plans: dict[int, Plan]) -> None:
-        slots, states = list(plans), self.req_states
-        index = np.array(slots)
-        starts, ends = states.prompt_len.np[index].tolist(), states.prefill_len.np[index].tolist()
-        prompts: list[Any] | None = None
-        outputs: list[Any] | None = None
-        if any(plan.reads_prompt for plan in plans.values()):
-            prompts = [
-                self._tokens[slot][:start] if plans[slot].reads_prompt else []
-                for slot, start in zip(slots, starts, strict=True)
-            ]
+        for part in self._staged.values():
+            part.apply_staged_writes()
+        self._staged.clear()
+        if not self._new:
+            return
+        slots = list(self._new)
+        plans, seeds = zip(*self._new.values(), strict=True)
+        self._new.clear()
+        starts = [self._prompt_lengths[slot] for slot in slots]
+        ends = [self._prefill_lengths[slot] for slot in slots]
+        prompts = outputs = None
+        if any(plan.reads_prompt for plan in plans):
+            read = [n if plan.reads_prompt else 0 for plan, n in zip(plans, starts, strict=True)]
+            prompts = self._history(slots, [0] * len(slots), read)
         if starts != ends:  # a request returns from preemption with its output
-            outputs = [
-                self._tokens[slot][start:end] if start < end else []
-                for slot, start, end in zip(slots, starts, ends, strict=True)
-            ]
-        params = [plan.params for plan in plans.values()]
-        seeds = self.sampling_states.seeds.np[index].tolist()
-        self.decoder.setup(slots, params, prompts, outputs, seeds=seeds)
+            outputs = self._history(slots, starts, ends)
+        self.decoder.setup(slots, [plan.params for plan in plans], prompts, outputs, seeds=seeds)
+
+    def _history(self, slots: list[int], starts: list[int], ends: list[int]) -> list[Any]:
+        """Each slot's tokens between two positions, which are on the device already."""
+        return [
+            self._tokens[slot][start:end] if start < end else []
+            for slot, start, end in zip(slots, starts, ends, strict=True)
+        ]
 
     def __call__(self, logits: Tensor, input_batch: Any) -> Any:
         batch, slots = input_batch, input_batch.idx_mapping
@@ -111,21 +131,23 @@ class Sampler:
             ready = batch.seq_lens[: batch.num_reqs] >= self.req_states.prefill_len.gpu[slots]
             slots, num_sampled = torch.where(ready, slots, -1), ready.int()
 
-        stock_edits = self.has_stock_edits(batch.idx_mapping_np)
+        stock_edits, columns = self.needs(batch)
         edited = self.edit(logits, _context(batch)) if stock_edits else logits
         step = self.decoder.forward(self.padded(edited), slots)
-        tokens = step.token_ids.unsqueeze(1)
 
-        report = None
-        if dims := self.stock.get_logprobs_dims(batch.idx_mapping_np):
-            if self.reports_itself(dims, stock_edits):
-                report = logprobs.from_result(step, max(dims))
-            else:
-                report = self._stock_report(logits, step.token_ids, batch, dims)
+        if columns == NO_REPORT:
+            report = None
+        elif self.reports_itself(columns, stock_edits):
+            report = logprobs.from_result(step, columns)
+        else:
+            report = self._stock_report(logits, step.token_ids, batch)
+        tokens = step.token_ids.unsqueeze(1)
         return SamplerOutput(tokens, report, num_nans, num_sampled, num_rejected)
 
-    def has_stock_edits(self, slots: Any) -> bool:
-        return bool(np.count_nonzero(self.stock_edits[slots]))
+    def needs(self, batch: Any) -> tuple[bool, int]:
+        """Whether vLLM edits any row of a batch, and the columns of its widest report."""
+        slots = batch.idx_mapping_np.tolist()
+        return not self.stock_edits.isdisjoint(slots), max(map(self._columns.__getitem__, slots))
 
     def edit(self, logits: Tensor, context: Any) -> Tensor:
         """A copy of the logits after all that vLLM does before the temperature."""
@@ -141,25 +163,26 @@ class Sampler:
             return torch.nn.functional.pad(logits, (0, missing), value=-math.inf)
         return logits
 
-    def reports_itself(self, dims: tuple[int, int], stock_edits: bool) -> bool:
+    def reports_itself(self, columns: int, stock_edits: bool) -> bool:
         """Whether our step has this batch's log-probs. If not, vLLM finds the raw ones."""
         mode = self.stock.logprobs_mode
         if mode == "raw_logits":
             log.once("vLLM's own code reports raw logits")
             return False
-        if max(dims) > self.decoder.capacity.max_logprobs:
+        if columns > self.decoder.capacity.max_logprobs:
             log.once(f"vLLM's own code reports more than {self.decoder.capacity.max_logprobs} ids")
             return False
         return mode == "processed_logprobs" or not stock_edits
 
-    def _stock_report(self, logits: Tensor, ids: Tensor, batch: Any, dims: tuple[int, int]) -> Any:
+    def _stock_report(self, logits: Tensor, ids: Tensor, batch: Any) -> Any:
+        best, given = self.stock.get_logprobs_dims(batch.idx_mapping_np)
         return compute_topk_scores(
             logits,
-            dims[0],
+            best,
             ids,
             logprob_token_ids_state=self.stock.logprob_token_ids_state,
             expanded_idx_mapping=batch.expanded_idx_mapping,
-            max_per_req_token_ids=dims[1],
+            max_per_req_token_ids=given,
             logits_mode=self.stock.logprobs_mode == "raw_logits",
         )
 

@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from decoding import VerifyResult
 from decoding.engines.vllm import logprobs
+from decoding.engines.vllm.requests import NO_REPORT
 from decoding.engines.vllm.sampler import Sampler
 
 
@@ -26,9 +27,9 @@ class Verifier(RejectionSampler):  # type: ignore[misc]
 
     def __call__(self, logits: Tensor, input_batch: Any, draft_logits: Any = None) -> Any:
         self._has_prefill = input_batch.has_prefill
-        self._stock_edits = self._ours.has_stock_edits(input_batch.idx_mapping_np)
-        dims = self.sampler.get_logprobs_dims(input_batch.idx_mapping_np)
-        self._reports_itself = bool(dims) and self._ours.reports_itself(dims, self._stock_edits)
+        edits, columns = self._ours.needs(input_batch)
+        self._stock_edits = edits
+        self._reports_itself = columns != NO_REPORT and self._ours.reports_itself(columns, edits)
         output = super().__call__(logits, input_batch, draft_logits)
         if self._reports_itself:  # our report gives every request the same number of rows
             ids, values, ranks, *_ = output.logprobs_tensors

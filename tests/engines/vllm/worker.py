@@ -59,7 +59,7 @@ class Worker(CPUWorker):
     def use_sampler(self, name):
         runner, (ours, _) = self.model_runner, self.samplers["ours"]
         if name == "stock":  # this leaves parameters in any slot of vLLM's processors
-            ours.stock_edits.fill(True)
+            ours.stock_edits.update(range(runner.max_num_reqs))
         if name == "compared":
             runner.sampler = Compared(self, ours)
         else:
