@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from decoding.decoder import DynamicDecodeLayer
 from decoding.params import SamplingParams
+from decoding.request_state import RequestState
 from decoding.result import Beam, DecodeResult, FinishReason, VerifyResult
 from decoding.stop_strings import StopStrings
 
@@ -14,6 +15,7 @@ __all__ = [
     "DecodeResult",
     "DynamicDecodeLayer",
     "FinishReason",
+    "RequestState",
     "SamplingParams",
     "StopStrings",
     "VerifyResult",

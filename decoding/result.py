@@ -2,9 +2,10 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +19,35 @@ class FinishReason(IntEnum):
     STOP_WORD = 2
     LENGTH = 3
     ERROR = 4
+
+
+class Fault(IntEnum):
+    """Why a request has finished with `ERROR`. `RequestState` stores these names."""
+
+    NAN_LOGITS = 1
+    NO_TOKEN_LEFT = 2
+    UNKNOWN_ID = 3
+    LONG_REWIND = 4
+    NAN_DRAFT = 5
+    BAD_BOUNDS = 6
+    BEAM_VERIFIED = 7
+    SPLIT_SEARCH = 8
+
+    @property
+    def message(self) -> str:
+        return _FAULTS[self]
+
+
+_FAULTS = {
+    Fault.NAN_LOGITS: "its logits hold a NaN",
+    Fault.NO_TOKEN_LEFT: "no token is left: every logit is masked or -inf",
+    Fault.UNKNOWN_ID: "it was given a token id outside the vocabulary",
+    Fault.LONG_REWIND: "rewind was asked for more tokens than it has generated, or fewer than 0",
+    Fault.NAN_DRAFT: "the probability of one of its drafts is a NaN",
+    Fault.BAD_BOUNDS: "cu_num_logits gives it no rows of logits, or rows that do not exist",
+    Fault.BEAM_VERIFIED: "it is a beam search, whose drafts cannot be verified",
+    Fault.SPLIT_SEARCH: "a step did not list all the slots of its beam search, side by side",
+}
 
 
 @dataclass(frozen=True)
@@ -115,6 +145,15 @@ class DecodeResult:
         view = self.__dict__[name] = places(*self._shape)[0][name].view(self._buffer)
         return view
 
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "DecodeResult":
+        """A copy on another device, in one transfer, and one more each for `probs` and `parents`.
+
+        With `non_blocking`, the first use of a copy on the CPU waits until it has arrived, and for
+        no later work.
+        """
+        names = "_buffer", "probs", "parents"
+        return _copy(DecodeResult, self, names, device, non_blocking)
+
     def _rows(self, rows: slice) -> "DecodeResult":
         """Views of some rows, for the torch back end to fill."""
         part = DecodeResult.__new__(DecodeResult)
@@ -166,6 +205,11 @@ class VerifyResult:
         if self.ranks is None:
             object.__setattr__(self, "ranks", torch.zeros_like(self.token_ids))
 
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "VerifyResult":
+        """A copy on another device, in one transfer. `non_blocking` is as for a `DecodeResult`."""
+        names = ["_buffer"] if "_buffer" in vars(self) else VERIFY_FIELDS  # a caller has built it
+        return _copy(VerifyResult, self, names, device, non_blocking)
+
     @classmethod
     def _empty(cls, shape: tuple[int, int, int], device: torch.device) -> "VerifyResult":
         result = cls.__new__(cls)
@@ -178,3 +222,49 @@ class VerifyResult:
             raise AttributeError(f"a VerifyResult has no {name!r}")
         view = self.__dict__[name] = places(*self._shape)[0][name].view(self._buffer)
         return view
+
+
+class _Arriving:
+    """A result whose copy to the host has been queued. Any use waits, and makes it a plain one.
+
+    As a class of its own, it costs the results of steps nothing.
+    """
+
+    def __getattribute__(self, name: str) -> Any:
+        _, plain = type(self).__bases__
+        object.__getattribute__(self, "_arrival").synchronize()
+        object.__setattr__(self, "__class__", plain)
+        vars(self).pop("_arrival", None)
+        return getattr(self, name)
+
+
+_ARRIVING = {cls: type(cls.__name__, (_Arriving, cls), {}) for cls in (DecodeResult, VerifyResult)}
+_Result = TypeVar("_Result", DecodeResult, VerifyResult)
+
+
+def _await(copy: DecodeResult | VerifyResult, arrival: torch.Event) -> None:
+    vars(copy)["_arrival"] = arrival
+    object.__setattr__(copy, "__class__", _ARRIVING[type(copy)])
+
+
+def _copy(
+    cls: type[_Result],
+    result: _Result,
+    names: Iterable[str],
+    device: torch.device | str,
+    non_blocking: bool,
+) -> _Result:
+    """A result with copies of the tensors that have these names."""
+    device, own = torch.device(device), vars(result)
+    tensors = {name: own[name] for name in names if own.get(name) is not None}
+    values: dict[str, Any] = {
+        name: tensor.to(device, non_blocking=non_blocking, copy=True)
+        for name, tensor in tensors.items()
+    }
+    if "_shape" in own:
+        values["_shape"] = own["_shape"]
+    copy, source = cls.__new__(cls), next(iter(tensors.values())).device
+    vars(copy).update(values)
+    if non_blocking and device.type == "cpu" != source.type:
+        _await(copy, torch.accelerator.current_stream(source).record_event())
+    return copy

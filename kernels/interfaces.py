@@ -48,6 +48,15 @@ class Sequences(Protocol):
         self, slots: list[int], requests: list[PackedRequest], prompts: TokenRows
     ) -> None: ...
 
+    def restore(self, slots: list[int], requests: list[PackedRequest], tokens: TokenRows) -> None:
+        """`admit` for requests whose states say how far they have come, with all their tokens."""
+
+    def update(self, slots: list[int], requests: list[PackedRequest], limits: list[int]) -> None:
+        """Replace parameters and seeds. A request with `limits` tokens of output is finished."""
+
+    def fork(self, sources: list[int], targets: list[int], seeds: list[int] | None) -> None:
+        """Copy requests. The targets differ, and none is a source. Seeds are signed."""
+
     def append(self, slots: Tensor, tokens: TokenRows | Tensor, resumes: bool = False) -> None:
         """Add tokens; a tensor is int64 `[n, m]`, and a negative id ends its row."""
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from decoding.kernels.protocol import PackedRequest
+from decoding.result import Fault
 
 STATE_UNIT, MAX_STATE_BYTES = 512, 1024
 """One warp loads a unit of a slot's state with one instruction. Most decoders need only one."""
@@ -172,6 +173,11 @@ class Layout:
         """The distance between the states of two slots."""
         return _round_up(self._state_end, STATE_UNIT)
 
+    @property
+    def table_starts(self) -> list[int]:
+        """The byte at which the tables of each layer start, by its bit, and then where all end."""
+        return [section.table_end for section in self.sections.values()]  # the core comes first
+
     def add(
         self,
         name: str,
@@ -203,7 +209,9 @@ class Layout:
                 state.append(f"  struct {{ {' '.join(fields)} }} {name};\n")
             if arrays:
                 tables.append(f"  struct {{ {' '.join(arrays)} }} {name};\n")
+        faults = (f"k{each.name.title().replace('_', '')} = {each.value}" for each in Fault)
         return (
+            f"enum Fault {{ {', '.join(faults)} }};\n"
             f"struct alignas(16) State {{\n{''.join(state)}}};\n"
             f"struct Tables {{\n{''.join(tables)}}};\n"
             f"static_assert(sizeof(State) == {self.state_bytes});\n"

@@ -68,6 +68,8 @@ class Change(IntEnum):
     APPEND = 1
     RESUME = 2
     REWIND = 3
+    RESTORE = 4
+    UPDATE = 5
 
 
 class Route(IntEnum):

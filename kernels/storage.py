@@ -10,7 +10,7 @@ from torch import Tensor
 from decoding.capacity import Capacity
 from decoding.kernels.layout import CODES, Layout, Section
 from decoding.kernels.protocol import REWIND_WINDOW
-from decoding.result import FinishReason
+from decoding.result import Fault, FinishReason
 
 # `finish` and `length` must share 16 bytes, which are loaded and stored as one: a block that races
 # on a repeated slot then never sees a full sequence as running.
@@ -23,7 +23,8 @@ _CORE_FIELDS = {
     "length": torch.int32,  # prompt and output
     "last_token": torch.int32,
     "logprobs": torch.int32,  # -1 is off
-    "logprobs_mode": torch.int32,
+    "logprobs_mode": torch.uint8,
+    "fault": torch.uint8,  # a `Fault`; it means something only while `finish` is ERROR
     "cum_log_prob": torch.float32,
     "sums_from": torch.int32,  # the first output position whose entry in `sums` is valid
 }
@@ -77,12 +78,19 @@ class Reader:
         dtypes, offsets = zip(*section.fields.values(), strict=True)
         self._unpack = struct.Struct("".join(CODES[dtype] for dtype in dtypes)).unpack_from
         self._record: Any = namedtuple("Fields", section.fields)  # type: ignore[misc]
-        self._bytes = storage.states[:, offsets[0] : section.state_end]
+        self._columns = slice(offsets[0], section.state_end)
+        self._bytes = storage.states[:, self._columns]
 
     def __call__(self, slots: Tensor) -> list[Any]:
         """A named tuple for each slot. This synchronises."""
-        rows = self._bytes.index_select(0, slots).tolist()
-        return [self._record._make(self._unpack(bytes(row))) for row in rows]
+        return self._records(self._bytes.index_select(0, slots))
+
+    def unpack(self, states: Tensor) -> list[Any]:
+        """The same for copies of whole states, as bytes."""
+        return self._records(states[:, self._columns])
+
+    def _records(self, rows: Tensor) -> list[Any]:
+        return [self._record._make(self._unpack(bytes(row))) for row in rows.tolist()]
 
 
 class Storage:
@@ -130,6 +138,10 @@ class Storage:
     def generated(self, slots: Tensor) -> Tensor:
         """The lengths of these slots' outputs."""
         return self.core.length[slots] - self.core.prompt_length[slots]
+
+    def fail(self, slots: Tensor, fault: Fault) -> None:
+        """End the requests in these slots with an error."""
+        self.core.finish[slots], self.core.fault[slots] = int(FinishReason.ERROR), int(fault)
 
     def outcome(self, slots: Tensor) -> Outcome:
         """For any slots as callers give them. A free or invalid one is an error, and -1 is none."""

@@ -12,13 +12,14 @@ from decoding.capacity import Capacity
 from decoding.kernels.checks import check_dtype
 from decoding.kernels.protocol import Driver, Plan, Route, Scored, Stage, Step, TokenChange
 from decoding.kernels.storage import Views
-from decoding.layers.core import inputs, user_checks
+from decoding.layers.core import continuing, inputs, reading, user_checks
 from decoding.layers.core.by_layer import edit_own_rows
 from decoding.layers.core.inputs import BatchSlots, TokenLists
 from decoding.layers.core.members import Member
 from decoding.layers.core.slots import Slots
 from decoding.layers.core.steps import StepChecks
 from decoding.params import SamplingParams
+from decoding.request_state import RequestState
 from decoding.result import DecodeResult, FinishReason
 
 Values = Mapping[str, Any] | None
@@ -157,6 +158,36 @@ class BaseSamplingLayer:
         """Take back the last `n` tokens, one number for all or one each, and with them a finish."""
         self._slots.rewind(batch_slots, n)
 
+    def fork(
+        self,
+        source_slots: BatchSlots,
+        target_slots: BatchSlots,
+        *,
+        seeds: Sequence[int] | Tensor | None = None,
+    ) -> None:
+        """Copy each source's request to its target, on the device. No target may be a source.
+
+        A fork draws as its source would, unless `seeds` gives it a stream of its own.
+        """
+        continuing.fork(self._slots, source_slots, target_slots, seeds)
+
+    def update(
+        self, batch_slots: BatchSlots, params: SamplingParams | Sequence[SamplingParams]
+    ) -> None:
+        """Replace requests' parameters, and keep their tokens, sums and finish.
+
+        A request keeps its seed too, unless `params` names another than its last parameters did.
+        """
+        continuing.update(self._slots, batch_slots, params)
+
+    def export(self, batch_slots: BatchSlots) -> list[RequestState[Any]]:
+        """Each request as a value, for `restore`. It stays in its slot. This synchronises."""
+        return reading.export(self._slots, batch_slots)
+
+    def restore(self, batch_slots: BatchSlots, states: Sequence[RequestState[Any]]) -> None:
+        """Continue an exported request in each slot, erasing the last one."""
+        continuing.restore(self._slots, batch_slots, states)
+
     def release(self, batch_slots: BatchSlots) -> None:
         """Free slots that are in use."""
         self._slots.release(batch_slots)
@@ -164,6 +195,14 @@ class BaseSamplingLayer:
     def output_ids(self, slot: int) -> list[int]:
         """All the tokens that the slot's request has generated. This synchronises."""
         return self._slots.output_ids(slot)
+
+    def outputs(self, batch_slots: BatchSlots) -> list[list[int]]:
+        """`output_ids` for many slots. This synchronises once."""
+        return reading.outputs(self._slots, batch_slots)
+
+    def error(self, slot: int) -> str | None:
+        """Why the slot's request has finished with `ERROR`, if it has. This synchronises."""
+        return reading.error(self._slots, slot)
 
     def seed(self, slot: int) -> int:
         """The seed of the slot's request, whether it was given or chosen at `setup`."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from decoding.kernels.cuda.slot_kernels import SLOT_ARGS, SlotKernels
-from decoding.kernels.jit.program import KernelFile
+from decoding.kernels.jit.program import RESIDENT_BLOCKS, THREADS, KernelFile
 from decoding.kernels.layout import Struct
 from decoding.kernels.protocol import Change, PackedRequest, TokenRows
 
@@ -25,9 +25,24 @@ _ADMISSION = Struct("Admission", state="q", first_part="q", parts="q", prompt="q
 _TABLE_PART = Struct("TablePart", source="q", target="q", bytes="q")
 _MAX_PUT = 256
 _PUT_ARGS = Struct("PutArgs", target="P", count="q", values=f"{_MAX_PUT}i")
+_FORK_ARGS = Struct(
+    "ForkArgs",
+    SLOT_ARGS,
+    seeds="P",
+    blocks="i",  # per pair
+    table_starts="64I",  # in units of 16 bytes
+    sources=f"{_MAX_PUT}i",
+    targets=f"{_MAX_PUT}i",
+)
+_FORK_BYTES = 4 * 16 * THREADS  # what a block of `fork_slots` copies at once
 SLOTS = KernelFile(
     "slots.cu",
-    {"change_slots": _CHANGE_ARGS, "release": SLOT_ARGS, "put_slots": _PUT_ARGS},
+    {
+        "change_slots": _CHANGE_ARGS,
+        "release": SLOT_ARGS,
+        "fork_slots": _FORK_ARGS,
+        "put_slots": _PUT_ARGS,
+    },
     (_ADMISSION, _TABLE_PART),
 )
 
@@ -46,12 +61,16 @@ class CudaSequences:
             **kernels.storage_fields,
             wide_slots=True,
             slot_stride=8,
-            change=Change.ADMIT,
             placeholders=capacity.prompt_placeholders,
         )
-        self._change, self._release, self._put = (
-            kernels.launcher(SLOTS, name, torch.float32)
-            for name in ("change_slots", "release", "put_slots")
+        layout = kernels.storage.layout
+        self._fork_args = _FORK_ARGS.bind(
+            **kernels.storage_fields,
+            table_starts=tuple(start // 16 for start in layout.table_starts),
+        )
+        self._fork_blocks = -(-max(layout.table_bytes, 4 * capacity.max_seq_len) // _FORK_BYTES)
+        self._change, self._release, self._fork, self._put = (
+            kernels.launcher(SLOTS, name, torch.float32) for name in SLOTS.kernels
         )
 
     def slot_tensor(self, slots: list[int]) -> Tensor:
@@ -91,10 +110,23 @@ class CudaSequences:
         return self._send(bytearray(), tensor.contiguous()).view(tensor.dtype).view(tensor.shape)
 
     def admit(self, slots: list[int], requests: list[PackedRequest], prompts: TokenRows) -> None:
+        self._start(Change.ADMIT, slots, requests, prompts)
+
+    def restore(self, slots: list[int], requests: list[PackedRequest], tokens: TokenRows) -> None:
+        self._start(Change.RESTORE, slots, requests, tokens)
+
+    def update(self, slots: list[int], requests: list[PackedRequest], limits: list[int]) -> None:
+        values = torch.frombuffer(array("q", limits), dtype=torch.int64)
+        self._start(Change.UPDATE, slots, requests, TokenRows(values, [*range(len(slots) + 1)]))
+
+    def _start(
+        self, change: Change, slots: list[int], requests: list[PackedRequest], rows: TokenRows
+    ) -> None:
+        """Launch `start` of slots.cu, with a row of numbers for each request."""
         # The payload: an `Admission` for each request, the slots, and then what those point to.
         slots_at = _ADMISSION.size * len(slots)
         head, admissions = bytearray(slots_at) + array("q", slots), bytearray()
-        for (state, tables), prompt in zip(requests, prompts.bounds, strict=False):
+        for (state, tables), prompt in zip(requests, rows.bounds, strict=False):
             parts = bytearray()
             for target, items in tables:
                 parts += _TABLE_PART.bind(
@@ -107,11 +139,24 @@ class CudaSequences:
             )
             head += state + parts
         head[:slots_at] = admissions
-        payload, tokens = self._send_with(head, prompts.flat)
+        payload, tokens = self._send_with(head, rows.flat)
         arguments, address = self._admit_args, payload.data_ptr()
         arguments.payload, arguments.slots = address, address + slots_at
-        arguments.new_tokens, arguments.padded = tokens, prompts.padded
+        arguments.new_tokens, arguments.padded, arguments.change = tokens, rows.padded, change
         self._change(len(slots), arguments)
+
+    def fork(self, sources: list[int], targets: list[int], seeds: list[int] | None) -> None:
+        arguments = self._fork_args
+        resident = RESIDENT_BLOCKS * self._kernels.runtime.multiprocessors
+        sent = None if seeds is None else self._send(bytearray(array("q", seeds)))
+        for start in range(0, len(targets), _MAX_PUT):
+            count = min(len(targets) - start, _MAX_PUT)
+            for field, slots in ((arguments.sources, sources), (arguments.targets, targets)):
+                part = array("i", slots[start : start + count])
+                ctypes.memmove(field, part.buffer_info()[0], 4 * count)
+            arguments.seeds = 0 if sent is None else sent.data_ptr() + 8 * start
+            arguments.blocks = min(max(resident // count, 1), self._fork_blocks)
+            self._fork(count * arguments.blocks, arguments)
 
     def append(self, slots: Tensor, tokens: TokenRows | Tensor, resumes: bool = False) -> None:
         change = Change.RESUME if resumes else Change.APPEND

@@ -347,7 +347,11 @@ KERNEL move_beams(const MoveBeamsArgs args) {
     static_cast<long long*>(args.parents)[index] = parent;
     if (is_beam(row.state)) {
       if (moves) core.cum_log_prob = beam.sum;
-      if (!moves && row.running()) core.finish = beam.outcome > 0 ? beam.outcome : kError;
+      if (!moves && row.running()) {
+        bool decided = beam.outcome > 0;
+        core.finish = decided ? beam.outcome : kError;
+        core.fault = decided ? kNoTokenLeft : beam.offer_count < 0 ? kNanLogits : kSplitSearch;
+      }
       beam.outcome = kUndecided;
       Result{args.result}.put(index, row_outcome(row), moves, moves ? beam.log_prob : 0);
     }

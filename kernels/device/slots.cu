@@ -1,4 +1,4 @@
-// What happens to slots between steps. One block serves one slot.
+// What happens to slots between steps. One block serves one slot, except in `fork_slots`.
 
 #include "core/reduce.cuh"
 #include "core/slot.cuh"
@@ -42,8 +42,9 @@ struct End {
   int length, finish;
 };
 
-// Starts a request: its state, its tables and its prompt. Offsets are bytes into the payload.
-INLINE End admit(const ChangeArgs& args, Row& row) {
+// The whole block: copies a request's state and tables from the payload, into which its offsets
+// count bytes. Returns the request's part of `new_tokens`.
+INLINE const long long* unpack(const ChangeArgs& args, Row& row) {
   const char* payload = static_cast<const char*>(args.payload);
   Admission admission = reinterpret_cast<const Admission*>(payload)[blockIdx.x];
   auto copy = [&](void* to, long long from, long long bytes) {
@@ -56,12 +57,49 @@ INLINE End admit(const ChangeArgs& args, Row& row) {
     copy(reinterpret_cast<char*>(&row.tables()) + part.target, part.source, part.bytes);
   }
   __syncthreads();
+  return static_cast<const long long*>(args.new_tokens) + admission.prompt;
+}
+
+// Gives a new request its prompt.
+INLINE End admit(const ChangeArgs& args, Row& row, const long long* prompt) {
   int n = row.prompt_length();
-  const long long* prompt = static_cast<const long long*>(args.new_tokens) + admission.prompt;
   if (args.padded) publish(row.state.core.prompt_length, n = without_padding(prompt, n));
   bool valid = copy_tokens(row, 0, prompt, n) == n || args.placeholders;
-  reset_layers(row);
+  if (!valid) publish<unsigned char>(row.state.core.fault, kUnknownId);
   return {n, valid ? row.state.core.finish : kError};
+}
+
+// Gives a request that has run elsewhere its whole sequence. Its state says how far it has come.
+INLINE End restore(Row& row, const long long* sequence) {
+  copy_tokens(row, 0, sequence, row.length());
+  return {row.length(), row.state.core.finish};
+}
+
+// Gives new parameters the past of the slot's request, whose state is still the stored one. They
+// allow it `limit` tokens of output.
+INLINE End update(Row& row, long long limit) {
+  auto old = global(row.stored)->core, core = row.state.core;
+  int n = old.length - old.prompt_length;
+  core.prompt_length = old.prompt_length, core.fault = old.fault;
+  core.cum_log_prob = old.cum_log_prob, core.sums_from = old.sums_from;
+  // While log-probs are off, no sums are kept, and all those from `sums_from` on are the last one.
+  if (old.logprobs >= 0 && core.logprobs < 0) core.sums_from = n;
+  if (old.logprobs < 0 && core.logprobs >= 0)
+    for (int i = old.sums_from + threadIdx.x; i < n; i += kThreads)
+      sum_before(row, i) = old.cum_log_prob;
+  publish(row.state.core, core);
+  return {old.length, old.finish == kNone && n >= limit ? kLength : old.finish};
+}
+
+// Gives the slot a request's parameters. The layers start afresh, and learn of all its tokens next.
+INLINE End start(const ChangeArgs& args, Row& row) {
+  const long long* given = unpack(args, row);
+  End end = args.change == kAdmit     ? admit(args, row, given)
+            : args.change == kRestore ? restore(row, given)
+                                      : update(row, *given);
+  publish(row.state.core.length, 0);
+  reset_layers(row);
+  return end;
 }
 
 // Adds tokens up to the first that finishes the request. Row i has the tokens from entry i of the
@@ -82,6 +120,7 @@ INLINE End append(const ChangeArgs& args, Row& row) {
   end = block_min(end);
   int length = end / 8, finish = end % 8;
   if (finish == 7) finish = valid < n && (bounds || tokens[valid] >= 0) ? kError : kNone;
+  if (finish == kError) publish<unsigned char>(row.state.core.fault, kUnknownId);
 
   if (row.state.core.logprobs >= 0) {
     int output = length - row.prompt_length();
@@ -97,7 +136,9 @@ INLINE End append(const ChangeArgs& args, Row& row) {
 INLINE End take_back(int n, Row& row) {
   auto& core = row.state.core;
   int left = row.generated() - n;
-  if (core.logprobs >= 0) {
+  // Without log-probs, a sum can be left from before an update: see `update`.
+  bool changes = core.logprobs >= 0 || (left < core.sums_from && core.cum_log_prob != 0);
+  if (changes) {
     float unknown = NOT_A_NUMBER;
     publish(core.cum_log_prob, !left                    ? 0
                                : left >= core.sums_from ? sum_before(row, left)
@@ -111,12 +152,12 @@ INLINE End take_back(int n, Row& row) {
 KERNEL change_slots(const ChangeArgs args) {
   Row& row = open_own_slot(args);
   End end;
-  if (args.change == kAdmit) {
-    end = admit(args, row);
+  if (args.change == kAdmit || args.change == kRestore || args.change == kUpdate) {
+    end = start(args, row);
   } else if (args.change == kRewind) {
     long long n = static_cast<const long long*>(args.payload)[blockIdx.x];
     if (!row.state.core.live || n == 0) return;
-    if (n < 0 || n > row.generated()) return fail();
+    if (n < 0 || n > row.generated()) return fail(kLongRewind);
     end = take_back(n, row);
   } else {
     if (!row.running()) return;
@@ -129,6 +170,63 @@ KERNEL release(const SlotArgs args) {
   Row& row = open_own_slot(args);
   if (threadIdx.x == 0) row.state.core.live = row.state.core.uses = 0;
   if (warp() == 0) store_state();
+}
+
+// The threads of `blocks` blocks, of which this is number `block`: copy n items.
+template <class T>
+INLINE void copy_items(T* to, const T* from, long long n, int block, int blocks) {
+  constexpr int kInFlight = 4;  // loads of each thread, so that few blocks fill the memory bus
+  long long stride = blocks * kThreads, i = block * kThreads + threadIdx.x;
+#pragma unroll 1
+  for (; i < n; i += kInFlight * stride) {
+    T items[kInFlight] = {};
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j)
+      if (i + j * stride < n) items[j] = from[i + j * stride];
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j)
+      if (i + j * stride < n) to[i + j * stride] = items[j];
+  }
+}
+
+// Copies requests: the state, the tokens and sums so far, and the tables of the layers in use.
+// `args.blocks` blocks share each copy. Targets differ, and none is a source, so none can race.
+KERNEL fork_slots(const ForkArgs args) {
+  Row& row = shared().row;
+  int pair = blockIdx.x / args.blocks, block = blockIdx.x % args.blocks;
+  long long source = args.sources[pair];
+  await_predecessor();
+  if (warp() == 0) {
+    open_slot(args, source);
+    if (lane() == 0 && args.seeds)
+      row.state.core.seed = static_cast<const long long*>(args.seeds)[pair];
+    sync_warp();
+    point_at_slot(args, args.targets[pair]);
+    if (block == 0) store_state();
+  }
+  __syncthreads();
+
+  auto copy_bytes = [&](void* to, const void* from, long long bytes) {  // rounded up to 16
+    copy_items(static_cast<uint4*>(to), static_cast<const uint4*>(from), (bytes + 15) / 16, block,
+               args.blocks);
+  };
+  const int* tokens = static_cast<const int*>(args.tokens) + source * args.max_seq_len;
+  if (args.max_seq_len % 4 == 0) {
+    copy_bytes(row.tokens(), tokens, 4ll * row.length());
+  } else {
+    copy_items(row.tokens(), tokens, row.length(), block, args.blocks);
+  }
+  const Tables& tables = static_cast<const Tables*>(args.tables)[source];
+  if (row.state.core.logprobs >= 0)
+    copy_bytes(row.tables().core.sums, tables.core.sums, 4 * min(row.generated(), kRewindWindow));
+  LayerBits uses = row.state.core.uses;
+#pragma unroll 1
+  for (int layer = 0; uses; ++layer, uses /= 2) {
+    if (uses % 2 == 0) continue;
+    long long first = args.table_starts[layer], end = args.table_starts[layer + 1];
+    copy_items(reinterpret_cast<uint4*>(&row.tables()) + first,
+               reinterpret_cast<const uint4*>(&tables) + first, end - first, block, args.blocks);
+  }
 }
 
 // Stores slots that travel as launch arguments, which is quicker than a copy and needs no staging.

@@ -44,6 +44,6 @@ KERNEL step(const StepArgs args) {
     if (threadIdx.x == 0) result.finish_reason(index) = row.state.core.finish;
     return;
   }
-  if (shared().scanned) fail();
+  if (shared().scanned) fail(fault_of(workspace->sampled));
   if (threadIdx.x == 0) result.put(index, is_foreign() ? Outcome{0, kNone, 0} : row_outcome(row));
 }

@@ -80,7 +80,16 @@ INLINE Choice open_unfiltered(const Row& row, const Workspace* workspace) {
   return {{0, top > -INF ? 0 : -1}, false};
 }
 
-// The whole block: decides and reports the token at one depth; -1 if the row fails there.
+// The whole block: the token that rescues a row whose choice has the negative `id`, or else minus
+// its `Fault`.
+INLINE int without_draw(const VerifyArgs& args, long long index, int id,
+                        const Workspace* workspace) {
+  if (!shared().scanned) return Positions(args, index).count ? -kBeamVerified : -kBadBounds;
+  if (int token = rescue(shared().row); token >= 0) return token;
+  return id == -kNanDraft ? id : -fault_of(workspace->sampled);
+}
+
+// The whole block: decides and reports the token at one depth, or minus the row's `Fault` there.
 INLINE void decide(const VerifyArgs& args, long long index, int node, int depth,
                    const Workspace* workspace) {
   const Row& row = shared().row;
@@ -95,7 +104,8 @@ INLINE void decide(const VerifyArgs& args, long long index, int node, int depth,
                         node * args.probs_node_stride,
                     draft >= 0 ? min(args.probs_width, args.vocab) : 0};
     bool unknown = draft >= 0 && draft < q.width && q.of[draft] != q.of[draft];
-    choice.token = unknown ? Token{0, -1} : accept_or_resample(draft < args.vocab ? draft : -1, q);
+    choice.token =
+        unknown ? Token{0, -kNanDraft} : accept_or_resample(draft < args.vocab ? draft : -1, q);
   }
   bool drew = unsigned(choice.token.id) < unsigned(args.vocab);
   Outputs outputs(args, index);
@@ -105,8 +115,8 @@ INLINE void decide(const VerifyArgs& args, long long index, int node, int depth,
   } else {
     outputs.top(depth).clear_from(0);
   }
+  int token = drew ? choice.token.id : without_draw(args, index, choice.token.id, workspace);
   if (threadIdx.x == 0) {
-    int token = drew ? choice.token.id : shared().scanned ? rescue(row) : -1;
     if (!drew && row.plan.logprobs >= 0) log_prob = NOT_A_NUMBER;
     outputs.token(depth) = token, outputs.log_prob(depth) = log_prob,
     outputs.rank(depth) = row.rank;
@@ -145,7 +155,7 @@ INLINE void commit(const VerifyArgs& args, long long index, int node, int end) {
     int token = outputs.token(depth);
     float log_prob = outputs.log_prob(depth);
     if (token < 0) {
-      fail();
+      fail(-token);
       node = -1;
       break;
     }

@@ -12,7 +12,7 @@ from decoding.kernels.portable.rules import length_score
 from decoding.kernels.portable.sequences import TorchSequences
 from decoding.kernels.protocol import Changing, EditInPlace, Step
 from decoding.kernels.storage import Views
-from decoding.result import DecodeResult, FinishReason
+from decoding.result import DecodeResult, Fault, FinishReason
 
 
 class Moves(NamedTuple):
@@ -49,16 +49,18 @@ class _Selection:
         healthy = running & ((z.amax(1) < math.inf) | (sums == -math.inf))
         offers = self._offers(take(z, rows), slots[rows])
         outcomes = torch.full_like(core.finish[slots], FinishReason.ERROR)
+        faults = torch.where(healthy, int(Fault.SPLIT_SEARCH), int(Fault.NAN_LOGITS)).byte()
         for first, row in enumerate(rows.tolist()):
             width = int(state.width[slots[row]])
             group = slice(row, row + width)
             if self._is_whole(slots[group], width) and healthy[group].all():
+                faults[group] = Fault.NO_TOKEN_LEFT  # the one way in which `_search` fails
                 outcomes[group] = self._search(
                     slots[group],
                     _Offers(*(part[first : first + width] for part in offers)),
                     Moves(*(part[group] for part in moves)),
                 )
-        core.finish[slots[rows]] = outcomes[rows]
+        core.finish[slots[rows]], core.fault[slots[rows]] = outcomes[rows], faults[rows]
         return moves
 
     def _is_whole(self, slots: Tensor, width: int) -> bool:

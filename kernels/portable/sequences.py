@@ -1,5 +1,6 @@
 """What happens to slots between steps, in torch: the counterpart of slots.cu."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +12,9 @@ from decoding.kernels.interfaces import TorchRules
 from decoding.kernels.portable.draw import put_, row_numbers, take
 from decoding.kernels.protocol import REWIND_WINDOW, PackedRequest, Stage, TokenRows
 from decoding.kernels.storage import Storage
-from decoding.result import FinishReason
+from decoding.result import Fault, FinishReason
+
+_PAST = "finish", "fault", "prompt_length", "length", "cum_log_prob", "sums_from"
 
 
 class TorchSequences:
@@ -37,21 +40,64 @@ class TorchSequences:
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.storage.device)
 
-    def admit(self, slots: list[int], requests: list[PackedRequest], prompts: TokenRows) -> None:
-        storage, prompts = self.storage, prompts.trimmed()
-        rows = self.upload(prompts.flat).split(prompts.lengths())
-        for slot, (state, tables), prompt in zip(slots, requests, rows, strict=True):
+    def _unpack(self, slots: list[int], requests: list[PackedRequest]) -> None:
+        storage = self.storage
+        for slot, (state, tables) in zip(slots, requests, strict=True):
             storage.states[slot, : len(state)] = torch.frombuffer(state, dtype=torch.uint8)
             for offset, items in tables:
                 data = torch.frombuffer(items, dtype=torch.uint8)
                 storage.tables[slot, offset : offset + len(data)] = data
+
+    def admit(self, slots: list[int], requests: list[PackedRequest], prompts: TokenRows) -> None:
+        storage, prompts = self.storage, prompts.trimmed()
+        self._unpack(slots, requests)
+        rows = self.upload(prompts.flat).split(prompts.lengths())
+        for slot, prompt in zip(slots, rows, strict=True):
             known = (prompt >= 0) & (prompt < self._vocab)
             storage.tokens[slot, : len(prompt)] = torch.where(known, prompt, -1)
             self._core.prompt_length[slot] = len(prompt)
             if not (storage.capacity.prompt_placeholders or known.all()):
-                self._core.finish[slot] = FinishReason.ERROR
+                storage.fail(self.slot_tensor([slot]), Fault.UNKNOWN_ID)
         index = self.slot_tensor(slots)
         self._move_end(index, self._core.prompt_length[index])
+
+    def restore(self, slots: list[int], requests: list[PackedRequest], tokens: TokenRows) -> None:
+        self._unpack(slots, requests)
+        rows = self.upload(tokens.flat).split(tokens.lengths())
+        for slot, sequence in zip(slots, rows, strict=True):
+            self.storage.tokens[slot, : len(sequence)] = sequence
+        index = self.slot_tensor(slots)
+        self._move_end(index, self._core.length[index])
+
+    def update(self, slots: list[int], requests: list[PackedRequest], limits: list[int]) -> None:
+        core, index = self._core, self.slot_tensor(slots)
+        before = self.storage.read_core(index)
+        self._unpack(slots, requests)
+        for slot, old, limit in zip(slots, before, limits, strict=True):
+            for name in _PAST:
+                getattr(core, name)[slot] = getattr(old, name)
+            n, scored = old.length - old.prompt_length, core.logprobs[slot] >= 0
+            if not old.finish and n >= limit:
+                core.finish[slot] = FinishReason.LENGTH
+            # While log-probs are off, all the sums from `sums_from` on are the last one.
+            if old.logprobs >= 0 and not scored:
+                core.sums_from[slot] = n
+            if old.logprobs < 0 and scored:
+                core.sums[slot] = old.cum_log_prob
+        self._move_end(index, core.length[index])
+
+    def fork(self, sources: list[int], targets: list[int], seeds: list[int] | None) -> None:
+        storage, starts = self.storage, self.storage.layout.table_starts
+        states = storage.read_core(self.slot_tensor(sources))
+        for source, target, state in zip(sources, targets, states, strict=True):
+            storage.states[target] = storage.states[source]
+            storage.tokens[target, : state.length] = storage.tokens[source, : state.length]
+            self._core.sums[target] = self._core.sums[source]
+            for layer, (start, end) in enumerate(itertools.pairwise(starts)):
+                if state.uses >> layer & 1:
+                    storage.tables[target, start:end] = storage.tables[source, start:end]
+        if seeds is not None:
+            self._core.seed[targets] = torch.tensor(seeds, device=storage.device)
 
     def _move_end(self, slots: Tensor, lengths: Tensor) -> None:
         core = self._core
@@ -81,7 +127,8 @@ class TorchSequences:
         reasons = self.finish_reasons(slots, positions + 1) * present
         added = present & (reasons.cumsum(1) == reasons)
         finish = (reasons * added).sum(1)
-        core.finish[slots] = torch.where(finish > 0, finish, failed * FinishReason.ERROR).int()
+        core.finish[slots] = finish.int()
+        storage.fail(slots[failed & (finish == 0)], Fault.UNKNOWN_ID)
         count = added.sum(1)
         recent = added & (steps >= count[:, None] - REWIND_WINDOW)
         places = (storage.generated(slots)[:, None] + steps) % REWIND_WINDOW
@@ -119,12 +166,16 @@ class TorchSequences:
         core, slots, counts = self._core, self.storage.index(slots), self.upload(counts)
         left = self.storage.generated(slots) - counts
         asked, possible = (core.live[slots] > 0) & (counts != 0), (counts > 0) & (left >= 0)
-        core.finish[slots[asked]] = (~possible[asked]).int() * FinishReason.ERROR
+        self.storage.fail(slots[asked & ~possible], Fault.LONG_REWIND)
         slots, left = slots[asked & possible], left[asked & possible]
-        sums = core.sums[slots, left % REWIND_WINDOW]
-        sums = torch.where(left >= core.sums_from[slots], sums, math.nan)
-        scored = core.logprobs[slots] >= 0
-        core.cum_log_prob[slots[scored]] = torch.where(left > 0, sums, 0)[scored]
+        core.finish[slots] = 0
+        oldest = self.storage.generated(slots) - REWIND_WINDOW
+        core.sums_from[slots] = core.sums_from[slots].clamp(min=oldest)
+        known = left >= core.sums_from[slots]
+        sums = torch.where(known, core.sums[slots, left % REWIND_WINDOW], math.nan)
+        # Without log-probs, a sum can be left from before an update.
+        changes = (core.logprobs[slots] >= 0) | (~known & (core.cum_log_prob[slots] != 0))
+        core.cum_log_prob[slots[changes]] = torch.where(left > 0, sums, 0)[changes]
         self._move_end(slots, core.prompt_length[slots] + left)
 
     def release(self, slots: Tensor) -> None:

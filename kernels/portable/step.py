@@ -19,7 +19,7 @@ from decoding.kernels.protocol import (
     Stage,
     Step,
 )
-from decoding.result import DecodeResult, FinishReason
+from decoding.result import DecodeResult, Fault
 
 Redraw = Callable[[Tensor, Plan, Tensor], None]
 """Replaces the drawn tokens in place, given the logits of their final distributions."""
@@ -139,7 +139,8 @@ class TorchStep:
             redraw(z, plan, tokens)
         drew = [i for i, token in enumerate(tokens.tolist()) if token >= 0]
         if len(drew) < slots.shape[0]:
-            self._fail(slots[tokens < 0], self._tensor(numbers)[tokens < 0], result)
+            failed = tokens < 0
+            self._fail(z[failed], slots[failed], self._tensor(numbers)[failed], result)
         if not drew:
             return
         z, reference, slots, rows, tokens = (
@@ -153,13 +154,17 @@ class TorchStep:
             self._score(result, *(take(x, scored) for x in (z, reference, slots, rows, tokens)))
         self._sequences.advance(slots, tokens)
 
-    def _fail(self, slots: Tensor, rows: Tensor, result: DecodeResult) -> None:
+    def _fail(self, z: Tensor, slots: Tensor, rows: Tensor, result: DecodeResult) -> None:
         """End the requests of rows that have drawn nothing, but for those that a layer rescues."""
         tokens = torch.full_like(slots, -1)
         for layer, own in self._sequences.users(-1, slots):
             if (given := layer.rescue(slots[own])) is not None:
                 tokens[own] = given.long()
-        self._core.finish[slots[tokens < 0]] = FinishReason.ERROR
+        top, failed = z.amax(1), tokens < 0
+        self.storage.fail(slots[failed & top.isnan()], Fault.NAN_LOGITS)
+        self.storage.fail(slots[failed & (top == -math.inf)], Fault.NO_TOKEN_LEFT)
+        # With a token left, only a redraw can fail.
+        self.storage.fail(slots[failed & (top > -math.inf)], Fault.NAN_DRAFT)
         if (rescued := tokens >= 0).any():
             scored = rescued & (self._core.logprobs[slots] >= 0)
             result.num_tokens[rows[rescued]], result.log_probs[rows[scored]] = 1, math.nan

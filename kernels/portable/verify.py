@@ -19,7 +19,7 @@ from decoding.kernels.protocol import (
     Step,
 )
 from decoding.philox import Purpose, uniforms
-from decoding.result import DecodeResult, FinishReason, VerifyResult
+from decoding.result import DecodeResult, Fault, VerifyResult
 
 _PER_TOKEN = "log_probs", "top_ids", "top_log_probs", "ranks"
 
@@ -109,11 +109,11 @@ class TorchVerifier:
         result.log_probs.zero_()
         result.ranks.zero_()
         result.top_log_probs.fill_(-math.inf)
-        refused = storage.using(index, self._refused)
         if drafts.starts is not None:
             drafts, senseless = _within_bounds(drafts, drafts.starts, len(step.logits))
-            refused |= senseless
-        storage.core.finish[index[refused & storage.running(index)]] = int(FinishReason.ERROR)
+            storage.fail(index[senseless & storage.running(index)], Fault.BAD_BOUNDS)
+        refused = storage.using(index, self._refused)
+        storage.fail(index[refused & storage.running(index)], Fault.BEAM_VERIFIED)
         rows = row_numbers(storage.running(index))
         nodes = torch.zeros_like(rows)
         for depth in range(drafts.max_depth + 1):

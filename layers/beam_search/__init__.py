@@ -71,7 +71,8 @@ class BeamSearchLayer(BaseSamplingLayer):
     _device_header = "beam_search.cuh"
     _steps_apart = True
 
-    @functools.wraps(BaseSamplingLayer.__init__)  # so that it shows the real arguments
+    # So that it shows the real arguments.
+    @functools.wraps(BaseSamplingLayer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._order = LayerOrder(self._slots, self._companions if self._alone else ())

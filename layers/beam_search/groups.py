@@ -65,6 +65,11 @@ class BeamGroups:
         self._by_slot.update({slot: group for group in groups for slot in group.slots})
         self._checked = None
 
+    def partners(self, slot: int) -> list[int]:
+        """The slots that this one's search still has, if it is in any."""
+        group = self._by_slot.get(slot)
+        return [x for x in group.slots if self._by_slot.get(x) is group] if group else []
+
     def of(self, slot: int) -> Group:
         """The search that this slot belongs to, which must still have all its slots."""
         if (group := self._by_slot.get(slot)) is None:
@@ -105,7 +110,7 @@ class BeamGroups:
         """Refuse a call that makes no sense for a beam."""
         for slot in self._on_host(batch_slots):
             if slot in self:
-                raise ValueError(f"{call} cannot change slot {slot}, which is in a beam search")
+                raise ValueError(f"{call} cannot take slot {slot}, which is in a beam search")
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -37,6 +37,15 @@ class BeamSearches(WidthLimit):
         self._slots, self._layers, self._groups = slots, layers, BeamGroups(slots.device)
         slots.hooks.append(weakref.proxy(self))
 
+    def check_under_way(self, params: SamplingParams, call: str) -> None:
+        if params.beam_width > 1:
+            raise ValueError(
+                f"{call} cannot start a beam search (beam_width={params.beam_width}); use setup"
+            )
+
+    def fails_with(self, slot: int) -> list[int]:
+        return self._groups.partners(slot)
+
     def admit(self, admission: Admission) -> Callable[[], None]:
         groups = self._groups.find(admission)
         return lambda: self._start(admission.slots, groups)

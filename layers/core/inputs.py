@@ -30,9 +30,9 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
     return torch.empty(0, device=device).device
 
 
-def check_count(given: int, name: str, slots: int) -> None:
+def check_count(given: int, name: str, slots: int, of: str = "batch_slots") -> None:
     if given != slots:
-        raise ValueError(f"{name} has {given} rows, but batch_slots has {slots}")
+        raise ValueError(f"{name} has {given} rows, but {of} has {slots}")
 
 
 def integer_list(values: Any, name: str) -> list[int]:
@@ -48,7 +48,9 @@ def integer_list(values: Any, name: str) -> list[int]:
         ) from None
 
 
-def check_slots(slots: list[int], limit: int, live: Set[int] | None, may_skip: bool) -> None:
+def check_slots(
+    slots: list[int], limit: int, live: Set[int] | None, may_skip: bool, name: str = "batch_slots"
+) -> None:
     """Refuse slots that are out of range or repeated, or not among `live` if that is given."""
     distinct = set(slots)
     skipped = slots.count(-1) if may_skip and -1 in distinct else 0
@@ -62,13 +64,13 @@ def check_slots(slots: list[int], limit: int, live: Set[int] | None, may_skip: b
             continue
         if not 0 <= slot < limit:
             raise ValueError(
-                f"batch_slots holds the slot {slot}, which is out of range: with "
+                f"{name} holds the slot {slot}, which is out of range: with "
                 f"max_batch_size={limit}, slots are 0 to {limit - 1}"
             )
         if slot in seen:
-            raise ValueError(f"batch_slots holds the slot {slot} twice; no slot may be repeated")
+            raise ValueError(f"{name} holds the slot {slot} twice; no slot may be repeated")
         if live is not None and slot not in live:
-            raise ValueError(f"batch_slots holds the slot {slot}, which is free; call setup first")
+            raise ValueError(f"{name} holds the slot {slot}, which is free; call setup first")
         seen.add(slot)
 
 
@@ -188,8 +190,12 @@ def seeds(
     """Each request's seed, or None if it needs a fresh one."""
     if given is None:
         return [each.seed for each in params]
+    return given_seeds(given, len(params), "batch_slots")
+
+
+def given_seeds(given: Sequence[int] | Tensor, slots: int, of: str) -> list[int]:
     values = integer_list(given, "seeds")
-    check_count(len(values), "seeds", len(params))
+    check_count(len(values), "seeds", slots, of)
     for seed in (min(values, default=0), max(values, default=0)):
         if not -(2**63) <= seed < 2**64:
             raise ValueError(f"seeds must be from -2**63 to 2**64 - 1, not {seed}")

@@ -1,6 +1,7 @@
 """Turns a request's parameters into the bytes of its slot."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from decoding.capacity import Capacity
@@ -82,6 +83,15 @@ class Packer:
         }
         self._core.pack(core, request)
         return Packed(request, uses, needs_history)
+
+    def resume(
+        self, packed: Packed, core: Mapping[str, float], sums: "array[float]"
+    ) -> PackedRequest:
+        """One request with these parameters, these values of the core's fields, and its `sums`."""
+        state, (_, offset, _) = packed.request.state.copy(), self._core.tables["sums"]
+        for name, value in core.items():
+            self._core.setter(name)(state, value)
+        return PackedRequest(state, [*packed.request.tables, *([(offset, sums)] if sums else [])])
 
     def start(self, packed: Packed, seed: int, prompt_length: int, total: float) -> PackedRequest:
         """One request with these parameters. `total` is the sum of its log-probs so far."""

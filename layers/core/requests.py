@@ -18,7 +18,7 @@ class Request(NamedTuple):
 
 
 class Admission(NamedTuple):
-    """The checked arguments of a `setup`, with one entry for each slot."""
+    """The requests that a call such as `setup` is about to put into slots, one entry for each."""
 
     slots: list[int]
     params: Sequence[SamplingParams]
@@ -32,6 +32,9 @@ class RequestHooks:
     def check(self, params: SamplingParams, uses: int) -> None:
         """Raise to refuse a request that uses the layers with these bits."""
 
+    def check_under_way(self, params: SamplingParams, call: str) -> None:
+        """Raise to refuse these parameters for a request that has begun, as in "update"."""
+
     def admit(self, admission: Admission) -> Callable[[], None] | None:
         """Raise to refuse a `setup`, and change nothing. What this returns is called after it."""
         return None
@@ -40,8 +43,12 @@ class RequestHooks:
         """Learn that these slots are free."""
 
     def check_change(self, batch_slots: BatchSlots, call: str) -> None:
-        """Raise to refuse a call, such as "append", that would change these slots' tokens."""
+        """Raise to refuse a call, such as "append", that treats each of these slots by itself."""
 
     def output_ids(self, slot: int) -> list[int] | None:
         """A request's output, if that is not what its slot holds."""
         return None
+
+    def fails_with(self, slot: int) -> list[int]:
+        """The other slots whose error would be the cause of this one's."""
+        return []

@@ -84,7 +84,7 @@ class Slots:
         layout = core_layout(len(self.members))
         for member in self.members:
             layout.add(member.spec.name, member.fields, member.layer.tables())
-        self._packer = Packer(self.capacity, layout, self.members)
+        self.packer = Packer(self.capacity, layout, self.members)
         self.backend = backend_for(self.device, self.capacity, layout, self.members)
         self.storage = self.backend.storage
         self._observers = [
@@ -124,6 +124,15 @@ class Slots:
         if self._needs_history is None:
             self._needs_history = any(request.needs_history for request in self.requests.values())
         return self._needs_history or self.backend.capturing()
+
+    def record(self, slots: list[int], requests: list[Request]) -> None:
+        """Note that these slots are about to hold these requests."""
+        self.requests.update(zip(slots, requests, strict=True))
+        self._uses = self._needs_history = None
+
+    def observed(self) -> bool:
+        """Whether a layer in use follows tokens in torch."""
+        return any(member.spec.bit & self.wanted() for member in self._observers)
 
     def changing(
         self, slots: Tensor, most: int, taken_back: bool = False, prompt: bool = False
@@ -173,10 +182,20 @@ class Slots:
             self._last_list = slots, self.backend.sequences.slot_tensor(slots)
         return self._last_list[1]
 
-    def host_slots(self, batch_slots: BatchSlots, call: str) -> list[int]:
+    def host_slots(
+        self, batch_slots: BatchSlots, call: str, name: str = "batch_slots"
+    ) -> list[int]:
         self.refuse_capture(call)
-        slots = inputs.integer_list(batch_slots, "batch_slots")
-        inputs.check_slots(slots, self.capacity.max_batch_size, None, may_skip=False)
+        slots = inputs.integer_list(batch_slots, name)
+        inputs.check_slots(slots, self.capacity.max_batch_size, None, False, name)
+        return slots
+
+    def live_slots(
+        self, batch_slots: BatchSlots, call: str, name: str = "batch_slots"
+    ) -> list[int]:
+        self.refuse_capture(call)
+        slots = inputs.integer_list(batch_slots, name)
+        inputs.check_slots(slots, self.capacity.max_batch_size, self.requests.keys(), False, name)
         return slots
 
     def live_slot(self, slot: int) -> int:
@@ -192,13 +211,13 @@ class Slots:
 
     # The calls.
 
-    def _pack(self, params: SamplingParams) -> Packed:
-        packed = self._packer.pack(params)
+    def pack(self, params: SamplingParams) -> Packed:
+        packed = self.packer.pack(params)
         for hooks in self.hooks:
             hooks.check(params, packed.uses)
         return packed
 
-    def _check_room(self, prompt: int, output: int) -> None:
+    def check_room(self, prompt: int, output: int) -> None:
         if prompt + max(output, 1) > self.capacity.max_seq_len:
             what = f"a prompt of {prompt} tokens with {max(output, 1)} of output"
             self.capacity.require("max_seq_len", prompt + max(output, 1), what)
@@ -208,8 +227,8 @@ class Slots:
             raise ValueError(
                 f"the lengths must be at least 0, not {prompt_length} and {output_length}"
             )
-        self._pack(params)
-        self._check_room(prompt_length, output_length)
+        self.pack(params)
+        self.check_room(prompt_length, output_length)
 
     def setup(
         self,
@@ -224,7 +243,7 @@ class Slots:
         count, capacity = len(slots), self.capacity
         each = params if isinstance(params, Sequence) else [params] * count
         inputs.check_count(len(each), "params", count)
-        packed = {key: self._pack(p) for key, p in {id(p): p for p in each}.items()}
+        packed = {key: self.pack(p) for key, p in {id(p): p for p in each}.items()}
         prompt_rows = inputs.token_rows(
             prompts, "prompts", count, capacity, self.device, any_id=capacity.prompt_placeholders
         )
@@ -233,7 +252,7 @@ class Slots:
             output_rows = inputs.token_rows(outputs, "outputs", count, capacity, self.device)
         generated = output_rows.lengths() if output_rows else [0] * count
         for prompt, output in zip(prompt_rows.lengths(), generated, strict=True):
-            self._check_room(prompt, output)
+            self.check_room(prompt, output)
         sums = inputs.sums(cum_log_probs, count, self.device)
         chosen = inputs.seeds(seeds, each)
         admission = Admission(slots, each, prompt_rows, output_rows)
@@ -260,7 +279,7 @@ class Slots:
         ):
             seed = next(fresh) if seed is None else seed
             self.requests[slot] = Request(params, seed, own.uses, own.needs_history)
-            requests.append(self._packer.start(own, seed, length, total))
+            requests.append(self.packer.start(own, seed, length, total))
         self._uses = self._needs_history = None
         if self._observers:
             with self.changing(self.device_slots(slots), max(lengths), prompt=True):

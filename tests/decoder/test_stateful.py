@@ -1,5 +1,7 @@
 """Random sequences of calls on one decoder, against the oracle.
 
+The lineup has a user's layer, so steps are fused only while no request uses that.
+
 Before each step a second decoder is set up afresh from the oracle's record. Its results are checked
 against the oracle, and the decoder that has lived through every call must give the same bits.
 """
@@ -19,10 +21,12 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from decoding import SamplingParams
+from decoding import RequestState, SamplingParams
 from tests import oracle
 from tests.support.checked import RTOL, SLACK, Checked
+from tests.support.moves import PaddedFatigueLayer, TiringRequest
 from tests.support.rows import DTYPES, KINDS, make_rows, pack_bitmask
+from tests.support.user_layers import Params
 
 SLOTS, MAX_SEQ_LEN, DRAFTS = 3, 24, 2
 PER_TOKEN = {"token_ids": -1, "log_probs": 0, "top_ids": -1, "top_log_probs": -math.inf}
@@ -53,6 +57,7 @@ FEATURES = [
     {"end_ids": [2], "min_tokens": 3},
     {"stop_words": [[0, 1], [3, 3]]},
     {"max_tokens": 6},
+    *({"fatigue": f} for f in (-0.5, 0.75, 2)),
 ]
 LOG_PROBS = [{}, {"logprobs": 0}] + [
     {"logprobs": 3, "logprobs_mode": mode} for mode in ("raw", "processed", "sampled")
@@ -67,12 +72,31 @@ REFUSED = [
     lambda d, slots, row: d.verify(row.expand(1, 2, -1), slots[:1], [[row.shape[1]]]),
     lambda d, slots, row: d.append(slots, [[0]] * (len(slots) - 1) + [[0, row.shape[1]]]),
     lambda d, slots, row: d.rewind(slots, [1] * (len(slots) - 1) + [-1]),
+    lambda d, slots, row: d.fork(slots, slots[::-1]),
+    lambda d, slots, row: d.update(slots, SamplingParams(end_ids=[row.shape[1]])),
+    lambda d, slots, row: d.restore([*slots, SLOTS], d.export(slots) + d.export(slots[:1])),
     lambda d, slots, row: d.release([*slots, SLOTS]),
 ]
 
 any_slot = st.integers(0, SLOTS - 1)
 tokens = st.lists(st.integers(0, 4), max_size=6)
 randoms = st.randoms(use_true_random=True)  # drawn as one seed, which keeps the examples varied
+
+
+def approx_sum(total):
+    return pytest.approx(total, rel=1e-5, abs=RTOL * MAX_SEQ_LEN, nan_ok=True)
+
+
+def make_params(random):
+    chosen = [*random.sample(FEATURES, random.randint(0, 5)), random.choice(LOG_PROBS)]
+    return Params(**{name: x for part in chosen for name, x in part.items()})
+
+
+def resumed(request):
+    """What `setup` makes of a request's outputs."""
+    return TiringRequest(
+        request.params, request.prompt, request.output, request.sums[-1], MAX_SEQ_LEN
+    )
 
 
 class Engine(RuleBasedStateMachine):
@@ -83,6 +107,7 @@ class Engine(RuleBasedStateMachine):
     @initialize(vocab=st.sampled_from([5, 31, 257, 1001, 2003, 2048]), random=randoms)
     def build(self, vocab, random):
         sizes = {"max_batch_size": SLOTS, "vocab_size": vocab, "max_seq_len": MAX_SEQ_LEN}
+        sizes["layers"] = [PaddedFatigueLayer]
         self.vocab, self.decoder = vocab, self.backend.decoder(**sizes)
         self.twin = Checked(self.backend, **sizes)
         for slot in range(SLOTS):
@@ -113,41 +138,88 @@ class Engine(RuleBasedStateMachine):
         return pack_bitmask(make_rows("flat", rows, self.vocab, seed=random.randrange(1000)) > -0.1)
 
     def start(self, decoder, slot, request):
-        total = 0.0 if request.params.logprobs is None else request.sums[-1]
-        decoder.setup([slot], request.params, [request.prompt], [request.output], [total])
-        if request.reason == oracle.ERROR:
-            decoder.rewind([slot], len(request.output) + 1)
+        decoder.setup([slot], request.params, [request.prompt], [request.output], request.sums[-1:])
 
-    def renew_twin(self, slots):
+    def renew_twin(self):
+        twin = self.twin.decoder
         self.twin.requests = self.requests  # so the twin's steps advance the oracle
-        for slot in set(slots) - {-1}:
-            self.start(self.twin.decoder, slot, self.requests[slot])
+        twin.setup(range(SLOTS), SamplingParams())  # which use no layer, like a free slot
+        for slot, request in self.requests.items():
+            again = resumed(request)
+            if (again.output, again.reason) == (request.output, request.reason):
+                self.start(twin, slot, request)
+                continue
+            # It has failed, or has been updated to parameters that would not have led here.
+            state = RequestState(
+                version=1,
+                vocab_size=self.vocab,
+                params=request.params,
+                seed=request.params.seed,
+                prompt=request.prompt,
+                output=request.output,
+                cum_log_prob=request.sums[-1],
+                earlier_sums=(),
+                finish_reason=request.reason,
+                error="nan_logits" if request.reason == oracle.ERROR else None,
+            )
+            twin.restore([slot], [state])
 
     def check_ends(self, result, slots):
         for row, request in enumerate(map(self.requests.get, slots)):
-            scored = request and request.params.logprobs is not None
             assert result.finish_reasons[row] == (request.reason if request else oracle.NONE)
-            assert result.cum_log_probs[row].item() == pytest.approx(
-                request.sums[-1] if scored else 0, rel=1e-5, abs=RTOL * MAX_SEQ_LEN, nan_ok=True
+            assert result.cum_log_probs[row].item() == approx_sum(
+                request.sums[-1] if request else 0
             )
 
     @rule(slot=any_slot, prompt=tokens, random=randoms)
     def setup(self, slot, prompt, random):
-        chosen = [*random.sample(FEATURES, random.randint(0, 5)), random.choice(LOG_PROBS)]
-        params = SamplingParams(**{name: x for part in chosen for name, x in part.items()})
+        params = make_params(random)
         torch.manual_seed(random.getrandbits(32))
         self.decoder.setup([slot], params, [prompt])
         params = params.model_copy(update={"seed": self.decoder.seed(slot)})
-        self.requests[slot] = oracle.Request(params, prompt, max_seq_len=MAX_SEQ_LEN)
+        self.requests[slot] = TiringRequest(params, prompt, max_seq_len=MAX_SEQ_LEN)
 
     @rule(target_slot=any_slot, random=randoms)
     def resume(self, target_slot, random):
         slot = random.choice(list(self.requests))
-        old = self.requests.pop(slot)
+        new = resumed(self.requests.pop(slot))
         self.decoder.release([slot])
-        new = oracle.Request(old.params, old.prompt, old.output, old.sums[-1], MAX_SEQ_LEN)
         self.start(self.decoder, target_slot, new)
         self.requests[target_slot] = new
+
+    @rule(random=randoms)
+    def fork(self, random):
+        source = random.choice(list(self.requests))
+        targets = random.sample(sorted({*range(SLOTS)} - {source}), random.randint(1, SLOTS - 1))
+        seeds = random.choice([None, [random.getrandbits(64) for _ in targets]])
+        self.decoder.fork([source] * len(targets), targets, seeds=seeds)
+        for row, slot in enumerate(targets):
+            self.requests[slot] = self.requests[source].fork(seeds and seeds[row])
+
+    @rule(random=randoms)
+    def update(self, random):
+        slots = random.sample(list(self.requests), random.randint(1, len(self.requests)))
+        seeds = [random.choice([None, None, random.getrandbits(64)]) for _ in slots]
+        params = [make_params(random).model_copy(update={"seed": seed}) for seed in seeds]
+        self.decoder.update(slots, params)
+        for slot, own, state in zip(slots, params, self.decoder.export(slots), strict=True):
+            request = self.requests[slot]
+            seed = request.params.seed if own.seed is None else own.seed
+            request.update(own.model_copy(update={"seed": seed}))
+            assert state.cum_log_prob == approx_sum(request.sums[-1])
+            request.sums[-1] = state.cum_log_prob  # whether it has rounded to 0 matters to a rewind
+
+    @rule(random=randoms)
+    def move(self, random):
+        """Through JSON, and through the twin."""
+        slots = list(self.requests)
+        targets = random.sample(range(SLOTS), len(slots))
+        texts = [state.model_dump_json() for state in self.decoder.export(slots)]
+        self.decoder.release(slots)
+        states = [RequestState[Params].model_validate_json(text) for text in texts]
+        self.twin.decoder.restore(slots, states)
+        self.decoder.restore(targets, self.twin.decoder.export(slots))
+        self.requests = dict(zip(targets, self.requests.values(), strict=True))
 
     @rule(added=tokens, random=randoms)
     def append(self, added, random):
@@ -173,7 +245,7 @@ class Engine(RuleBasedStateMachine):
     @rule(dtype=st.sampled_from(list(DTYPES.values())), steps=st.integers(1, 3), random=randoms)
     def forward(self, dtype, steps, random):
         slots = self.some_slots(random)
-        self.renew_twin(slots)
+        self.renew_twin()
         for _ in range(steps):
             logits = self.make_logits(random, len(slots), dtype)
             masks = self.make_masks(random, len(slots))
@@ -197,7 +269,7 @@ class Engine(RuleBasedStateMachine):
     def verify(self, random):
         """The twin steps on for as long as the drafts, which are made up meanwhile, are right."""
         slots = self.some_slots(random)
-        self.renew_twin(slots)
+        self.renew_twin()
         logits, going = self.make_positions(random, len(slots)), torch.tensor(slots)
         drafts, steps = torch.zeros(len(slots), DRAFTS + 1, dtype=torch.int64), []
         for depth in range(DRAFTS + 1):
@@ -240,8 +312,10 @@ class Engine(RuleBasedStateMachine):
 
     @invariant()
     def outputs_are_the_oracles(self):
-        for slot, request in self.requests.items():
-            assert self.decoder.output_ids(slot) == request.output
+        outputs = self.decoder.outputs(list(self.requests))
+        for (slot, request), output in zip(self.requests.items(), outputs, strict=True):
+            assert self.decoder.output_ids(slot) == output == request.output
+            assert (self.decoder.error(slot) is None) == (request.reason != oracle.ERROR)
 
 
 def test_any_sequence_of_calls_follows_the_oracle(backend):
@@ -249,7 +323,7 @@ def test_any_sequence_of_calls_follows_the_oracle(backend):
         lambda: Engine(backend),
         settings=settings(
             max_examples=backend.pick(emulated=15, cpu=25, gpu=25),
-            stateful_step_count=25,
+            stateful_step_count=35,
             derandomize=True,
             deadline=None,
             phases=[Phase.generate],  # the calls up to a failure are printed, and few

@@ -101,6 +101,24 @@ def steps(backend):
     read(decoder.forward(placed(backend, rows[:7]), unchecked), errors=5)
 
 
+def moves(backend):
+    """Forks by one block and by several, of rows of tokens that are aligned and that are not."""
+    for max_seq_len in (16384, 19):
+        decoder = backend.decoder(2 * len(LAYERS), SMALL, max_seq_len=max_seq_len)
+        slots, logits = (
+            admit(decoder, LAYERS),
+            placed(backend, rows_of(LAYERS, SMALL, torch.float32)),
+        )
+        forks = [slot + len(slots) for slot in slots]
+        decoder.append(slots, [[7, 9]] * len(slots))
+        decoder.fork(slots, forks)
+        decoder.fork([2], forks[-1:], seeds=[5])
+        states = decoder.export(forks)
+        decoder.update(forks, [state.params for state in states[::-1]])
+        decoder.restore(slots, states[::-1])
+    read(decoder.forward(logits, forks).to("cpu", non_blocking=True))
+
+
 def wide_steps(backend):
     """Several blocks share a row, and its tiles take several rounds."""
     decoder, rows = backend.decoder(len(SELECTIONS), LARGE), rows_of(SELECTIONS, LARGE, BF16)
@@ -186,7 +204,19 @@ def shards(backend):
     run_ranks(2, rank)
 
 
-SCENARIOS = steps, wide_steps, rewrite, from_probs, verify, beams, sample, score, wide_score, shards
+SCENARIOS = (
+    steps,
+    moves,
+    wide_steps,
+    rewrite,
+    from_probs,
+    verify,
+    beams,
+    sample,
+    score,
+    wide_score,
+    shards,
+)
 
 
 def all_kernels():

@@ -5,6 +5,7 @@ A row passes through three lists of rules: `edits` change logits, `MASKS` name b
 Edits are defined in float32, so that the same values tie; all that follows is float64.
 """
 
+import copy
 import math
 
 import numpy as np
@@ -135,17 +136,24 @@ def log_softmax(z, temperature=1.0):
 class Request:
     """One request. A row of `logits` is a 1-D array of exactly the vocabulary's length."""
 
+    users_edits = ()  # a subclass lists the rules of a test's own layers
+
     def __init__(self, params, prompt=(), output=(), cum_log_prob=0.0, max_seq_len=8192):
         self.params, self.prompt, self.max_seq_len = params, list(prompt), max_seq_len
         self.output, self.reason = [], LENGTH if params.max_tokens == 0 else NONE
         self.sums = [0.0]  # sums[n] is the log-prob of the first n tokens, or NaN if unknown
-        self.append(output, log_prob=math.nan)
+        self.append(output)
+        self.sums = [0.0] + [math.nan] * len(self.output)
         self.sums[-1] = cum_log_prob
 
     @property
     def sequence(self):
         """A placeholder is -1 in the prompt, and here a negative number that equals no other."""
         return [-1 - i if t < 0 else t for i, t in enumerate(self.prompt)] + self.output
+
+    @property
+    def scored(self):
+        return self.params.logprobs is not None
 
     @property
     def top_p(self):
@@ -162,15 +170,35 @@ class Request:
         for token in tokens:
             if self.reason == NONE:
                 self.output.append(token)
-                self.sums.append(self.sums[-1] + log_prob)
+                self.sums.append(self.sums[-1] + (log_prob if self.scored else 0))
                 self.reason = self._finish_reason()
 
     def rewind(self, n):
         if n > len(self.output):
             self.reason = ERROR
         elif n > 0:
+            has_no_sum = not self.scored and self.sums[-1] == 0
             del self.output[-n:], self.sums[-n:]
+            if has_no_sum:
+                self.sums[-1] = 0.0
             self.reason = NONE
+
+    def fork(self, seed=None):
+        fork = copy.deepcopy(self)
+        if seed is not None:
+            fork.params = self.params.model_copy(update={"seed": seed})
+        return fork
+
+    def update(self, params):
+        if self.scored and params.logprobs is None:
+            self.sums[1:-1] = [math.nan] * (len(self.sums) - 2)
+        self.params = params
+        if self.reason == NONE and self._is_full():
+            self.reason = LENGTH
+
+    def _is_full(self):
+        most = math.inf if self.params.max_tokens is None else self.params.max_tokens
+        return len(self.output) >= min(most, self.max_seq_len - len(self.prompt))
 
     def _finish_reason(self):
         params, output = self.params, self.output
@@ -178,15 +206,13 @@ class Request:
             return END_ID
         if len(output) > params.min_tokens and any(ends_with(output, w) for w in params.stop_words):
             return STOP_WORD
-        if len(output) == params.max_tokens or len(self.prompt) + len(output) == self.max_seq_len:
-            return LENGTH
-        return NONE
+        return LENGTH if self._is_full() else NONE
 
     def edited(self, logits, bitmask=None):
         """The float32 logits after bias, penalties and masks."""
         z = np.array(logits, dtype=np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
-            for edit in edits(self.params):
+            for edit in [*edits(self.params), *self.users_edits]:
                 z = edit(z, self)
         for mask in MASKS:
             z[list(mask(self, len(z)))] = -np.inf

@@ -27,6 +27,7 @@ PARTS = [
     ["kernels.cuda", "kernels.portable"],
     ["kernels.jit"],
     ["kernels"],
+    ["request_state"],
     ["params"],
     ["formats"],
     ["capacity", "result", "philox"],

@@ -152,6 +152,11 @@ class Checked:
         for slot in slots:
             self.requests[slot].rewind(n)
 
+    def update(self, slots, params):
+        self.decoder.update(slots, params)
+        for slot, own in zip(slots, params, strict=True):
+            self.requests[slot].update(own)
+
     def step(self, logits, slots, bitmask=None):
         """Run `forward` with `return_probs`, and return its tensors on the CPU."""
         masks = None if bitmask is None else self.backend.tensor(bitmask)
@@ -197,8 +202,7 @@ def _check_row(got, request, logits, bitmask):
         assert got.probs[token] > 0
         request.append([token], _check_log_probs(got, request, logits, bitmask))
     assert got.finish_reasons == request.reason
-    total = 0.0 if request.params.logprobs is None else request.sums[-1]
-    error = RTOL * (1 + len(request.output))
+    total, error = request.sums[-1], RTOL * (1 + len(request.output))
     assert float(got.cum_log_probs) == pytest.approx(total, rel=1e-5, abs=error, nan_ok=True)
 
 

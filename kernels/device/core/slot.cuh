@@ -122,9 +122,21 @@ INLINE void advance(int token, float log_prob, Report report = {}) {
   if (warp() == 0) store_state();
 }
 
+// One whole warp: why a row with these summaries has drawn no token. Only a row that fails pays.
+NOINLINE int fault_of(const Summary* summaries) {
+  bool has_nan = false;
+#pragma unroll 1
+  for (int tile = lane(); tile < shared().row.tiles; tile += 32) {
+    float top = global(summaries)[tile].top;
+    has_nan |= top != top;
+  }
+  return any_lane(has_nan) ? kNanLogits : kNoTokenLeft;
+}
+
 // The whole block: ends a running request with an error, and stores the state.
-INLINE void fail() {
+INLINE void fail(int fault) {
+  auto& core = shared().row.state.core;
   __syncthreads();
-  if (threadIdx.x == 0) shared().row.state.core.finish = kError;
+  if (threadIdx.x == 0) core.finish = kError, core.fault = fault;
   if (warp() == 0) store_state();
 }
