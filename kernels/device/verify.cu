@@ -33,7 +33,7 @@ struct Positions {
   }
 
   // Where a node's logits are. Those of a node that the row lacks are loaded, but never used.
-  INLINE long long of(int node) const { return first + (node < count ? node : 0); }
+  INLINE int of(int node) const { return first + (node < count ? node : 0); }
 };
 
 // Any thread: a row's draft i, or a negative number if there is none.
@@ -172,7 +172,7 @@ INLINE void commit(const VerifyArgs& args, long long index, int node, int end) {
 }
 
 // Any thread: the arguments with which `scan_slot` reads the logits at a place.
-INLINE RowArgs inputs_at(const VerifyArgs& args, long long place, int ahead) {
+INLINE RowArgs inputs_at(const VerifyArgs& args, int place, int ahead) {
   RowArgs inputs = args;
   inputs.logits = static_cast<Logit*>(args.logits) + place * args.node_stride;
   inputs.reference = static_cast<Logit*>(args.reference) + place * args.node_stride;
@@ -192,12 +192,12 @@ KERNEL verify(const VerifyArgs args) {
   int node = args.depth ? static_cast<const long long*>(args.nodes)[index] : ahead;
   if (node < 0) return;
 
-  int draft_before = ahead ? draft_id(args, index, ahead - 1) : 0;
   Positions positions(args, index);
+  int exists = positions.count && (!ahead || draft_id(args, index, ahead - 1) >= 0);
   auto plan_position = [&] {
-    if (row.state.core.uses & args.refused || !positions.count) return false;
+    if (row.state.core.uses & args.refused || !exists) return false;
     if (ahead) {
-      if (!looks_ahead(args, row) || draft_before < 0) return false;
+      if (!looks_ahead(args, row)) return false;
       if (threadIdx.x == 0) {
         row.state.core.length += ahead;
         plan_request(row, args.layers, args.probs);

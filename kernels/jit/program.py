@@ -18,6 +18,7 @@ from decoding.result import FinishReason
 
 THREADS = 512
 RESIDENT_BLOCKS = 2  # per multiprocessor, which leaves a thread 64 registers
+_SHORTLIST_SIZE = 4096
 _DTYPES = {torch.float32: "kFloat32", torch.float16: "kFloat16", torch.bfloat16: "kBFloat16"}
 
 DEVICE_FOLDER = Path(__file__).parents[1] / "device"
@@ -137,7 +138,9 @@ def assemble(
     """
     layers = sorted((layer for layer in layers if layer.struct), key=lambda layer: layer.stage)
     tiles = -(-table_width // (TILE * THREADS)) * THREADS
-    shared_bytes = 16384 + 2176 + layout.state_stride + 10 * tiles  # `Shared` asserts that it fits
+    shortlist = _SHORTLIST_SIZE if tiles <= 2048 else 0  # wider rows have no room left for one
+    # `Shared` asserts that it fits.
+    shared_bytes = 16384 + 2208 + layout.state_stride + 10 * tiles + 8 * shortlist
     constants = {
         **{name: place for place, name in enumerate(_DTYPES.values())},
         "kDtype": list(_DTYPES).index(dtype),
@@ -147,6 +150,7 @@ def assemble(
         "kTableWidth": table_width,
         "kSharedBytes": shared_bytes,
         "kStateBytes": layout.state_stride,
+        "kShortlistSize": shortlist,
         "kMaxCandidates": protocol.MAX_CANDIDATES,
         "kRewindWindow": protocol.REWIND_WINDOW,
         "kAttempts": protocol.ATTEMPTS,

@@ -25,6 +25,10 @@ INLINE void complete_plan(Row& row, bool wants_probs) {
                                                                            : kMass;
 }
 
+#define CONDITIONAL(bit, name, L) | LayerBits(&L::applies != &Layer::applies) << bit
+constexpr LayerBits kConditionalLayers = 0 LAYERS(CONDITIONAL);
+#undef CONDITIONAL
+
 // One thread: decides which of `layers` act on the row's request in this step, and plans the step.
 INLINE void plan_request(Row& row, LayerBits layers, bool wants_probs) {
   const auto& core = row.state.core;
@@ -32,10 +36,16 @@ INLINE void plan_request(Row& row, LayerBits layers, bool wants_probs) {
   Plan plan = plain_plan(core.seed, row.generated());
   plan.logprobs = core.logprobs;
   plan.logprobs_mode = core.logprobs_mode;
-#define CONFIGURE(bit, name, L)                                                \
-  if (active >> bit & 1 && !L::applies(row)) active &= ~(LayerBits(1) << bit); \
+#define APPLIES(bit, name, L) \
+  if (active >> bit & 1 && !L::applies(row)) active &= ~(LayerBits(1) << bit);
+#define CONFIGURE(bit, name, L) \
   if (active >> bit & 1) L::configure(row, plan);
+  // The row's first logits wait for this thread, so most requests pass all these tests in one.
+  if (active & kConditionalLayers) {
+    LAYERS(APPLIES)
+  }
   LAYERS(CONFIGURE)
+#undef APPLIES
 #undef CONFIGURE
   row.active = active;
   row.plan = plan;

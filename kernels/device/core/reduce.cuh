@@ -60,9 +60,15 @@ INLINE Pick warp_pick(Fixed term, double fraction, bool below = false) {
   return {rest < term, rest, total};
 }
 
-// The whole block: the same over the terms of its first `threads` threads; warps beyond those learn
-// nothing. The block must pass a barrier before it calls this again.
-INLINE Pick pick(Fixed term, double fraction, bool below = false, int threads = kThreads) {
+// The sums of the terms before a thread's own, and of all.
+struct Prefix {
+  Fixed before, total;
+};
+
+// The whole block: `then(Prefix)` over the terms of its first `threads` threads; warps beyond those
+// learn nothing. The block must pass a barrier before it calls this again.
+template <class Then>
+INLINE auto with_prefix(Fixed term, int threads, Then then) -> decltype(then(Prefix{})) {
   Fixed* totals = shared().warp_totals;
   bool idle = warp() * 32 >= threads;
   Fixed through = 0;
@@ -76,9 +82,30 @@ INLINE Pick pick(Fixed term, double fraction, bool below = false, int threads = 
 #pragma unroll
   for (int distance = 8; distance; distance /= 2) sum += shuffle_xor(sum, distance);
   Fixed other = shuffle_xor(sum, 16);
-  Fixed total = lane() < 16 ? sum : other, before = (lane() < 16 ? other : sum) + through - term;
-  Fixed rest = point_at(fraction, total, below) - before;
-  return {rest < term, rest, total};
+  return then(Prefix{(lane() < 16 ? other : sum) + through - term, lane() < 16 ? sum : other});
+}
+
+INLINE Prefix block_prefix(Fixed term) {
+  return with_prefix(term, kThreads, [](Prefix prefix) { return prefix; });
+}
+
+// The whole block: `warp_pick` over the terms of its first `threads` threads.
+INLINE Pick pick(Fixed term, double fraction, bool below = false, int threads = kThreads) {
+  return with_prefix(term, threads, [&](Prefix prefix) -> Pick {
+    Fixed rest = point_at(fraction, prefix.total, below) - prefix.before;
+    return {rest < term, rest, prefix.total};
+  });
+}
+
+// Any thread: which of some terms holds the point `rest`, which becomes relative to that term.
+template <int N>
+INLINE int place_of(const Fixed (&terms)[N], Fixed& rest, Fixed& term) {
+  int place = 0;
+  Fixed left = rest;
+#pragma unroll
+  for (int i = 0; i < N; left -= terms[i++])
+    if (left < terms[i]) place = i, rest = left, term = terms[i];
+  return place;
 }
 
 // One warp: among n terms >= 0, finds the last positive one whose predecessors sum to less than

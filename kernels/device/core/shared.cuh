@@ -34,11 +34,12 @@ struct Token {
 struct View {
   const Logit* logits;
   LayerBits edits;
-  float top;      // the maximum before any narrowing; weights are relative to it
-  float scale;    // as in `Plan`
-  bool direct;    // the logits are aligned, and no layer edits them
-  bool narrowed;  // `Kept` removes something
-  bool measured;  // `Shared::tiles` holds each tile's kept maximum and kept mass
+  float top;         // the maximum before any narrowing; weights are relative to it
+  float scale;       // as in `Plan`
+  bool direct;       // the logits are aligned, and no layer edits them
+  bool narrowed;     // `Kept` removes something
+  bool measured;     // `Shared::tiles` holds each tile's kept maximum and kept mass
+  bool shortlisted;  // `Shared::shortlist` belongs to this view
 };
 
 // The tokens still in the running, tested in this order.
@@ -62,6 +63,13 @@ struct RawSearch {
   float floor, top, tops[kWarps];
 };
 
+// Holds, in any order, every kept token from `floor` up. See select/shortlist.cuh.
+struct Shortlist {
+  int size;
+  float floor;
+  alignas(8) Token of[kShortlistSize ? kShortlistSize : 1];
+};
+
 struct Shared {
   Row row;
   View view;
@@ -82,8 +90,9 @@ struct Shared {
   alignas(16) unsigned coarse[kCoarseBins];  // all 0 between uses
   union {
     struct {
-      unsigned low[kBins], high[kBins];  // halves of `Fixed` sums
+      alignas(16) unsigned low[kBins], high[kBins];  // halves of `Fixed` sums
     } histogram;
+    int shortlisted_spans[kShortlistSize ? kShortlistSize : 1];
     struct {
       alignas(16) Key key[kMaxCandidates];  // as gathered, and 0 after the last
       float value[kMaxCandidates];
@@ -99,6 +108,7 @@ struct Shared {
   };
   alignas(16) Summary tiles[kOwn * kThreads];  // empty beyond the row's last
   unsigned short tile_queue[kMaxTiles];
+  Shortlist shortlist;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 

@@ -107,10 +107,10 @@ INLINE void sort_candidates(int n) {
 constexpr int kRoundTiles = kThreads / kGroup;
 static_assert(kRoundTiles * 32 <= kMaxQueuedSpans);
 
-// Any thread: queues those of its spans of a tile in which a token may reach `floor`, from place
-// `base` of their running count. It reads logits as they are stored, and leaves the edits to these
-// spans.
-INLINE void queue_spans(int tile, float floor, int base) {
+// Any thread: queues those of its spans of a tile in which a token may reach `floor`, by calling
+// `put(place, id)`. It reads logits as they are stored, and leaves the edits to these spans.
+template <class Put>
+INLINE void queue_spans(int tile, float floor, Put put) {
   Shared& sh = shared();
   const Logit* logits = sh.view.logits;
   LayerBits edits = sh.view.edits;
@@ -129,10 +129,10 @@ INLINE void queue_spans(int tile, float floor, int base) {
 #pragma unroll
   for (int u = 0; u < kAhead; ++u) hits |= !(packed_max(batch.of[u]) < floor) << u;
   if (!hits) return;
-  int place = reserve(sh.queued_spans, __popc(hits)) - base;
+  int place = reserve(sh.queued_spans, __popc(hits));
 #pragma unroll
   for (int u = 0; u < kAhead; ++u) {
-    if (hits >> u & 1) sh.candidates.spans[place] = ids[u];
+    if (hits >> u & 1) put(place, ids[u]);
     place += hits >> u & 1;
   }
 }
@@ -147,7 +147,8 @@ INLINE int gather_through(Token last, int tiles) {
 #pragma unroll 1
   do {
     if (int i = begin + threadIdx.x / kGroup; i < tiles)
-      queue_spans(sh.tile_queue[i], last.value, base);
+      queue_spans(sh.tile_queue[i], last.value,
+                  [&](int place, int id) { sh.candidates.spans[place - base] = id; });
     __syncthreads();
     int spans = sh.queued_spans - base;
 #pragma unroll 1

@@ -21,17 +21,6 @@ struct Drawn {
   float mass;   // of the set that it was drawn from
 };
 
-// Any thread: which of some terms holds the point `rest`, which becomes relative to that term.
-template <int N>
-INLINE int place_of(const Fixed (&terms)[N], Fixed& rest, Fixed& term) {
-  int place = 0;
-  Fixed left = rest;
-#pragma unroll
-  for (int i = 0; i < N; left -= terms[i++])
-    if (left < terms[i]) place = i, rest = left, term = terms[i];
-  return place;
-}
-
 // One whole warp: draws from one tile, into `Shared::drawn`, at the share `rest / mass` that lane
 // `from` has. Weights are multiplied by `unit`.
 INLINE void draw_in_tile(int tile, Fixed rest, Fixed mass, int from, float unit) {
@@ -234,16 +223,22 @@ INLINE float floor_for_mass(float mass) {
   return view_softmax().value_at(0.5f * mass / shared().row.vocab);
 }
 
+INLINE float mass_of_maxima() {
+  SoftmaxScale softmax = view_softmax();
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i)
+    if (Summary tile = shared().tiles[own_tile(i)]; tile.mass > 0) sum += softmax(tile.top);
+  return block_sum(sum);
+}
+
 // A floor above which the kept tokens weigh at least `mass`, if the tiles' maxima alone do.
 INLINE float floor_from_maxima(float mass) {
-  SoftmaxScale softmax = view_softmax();
-  float sum = 0, least = INF;
+  float least = INF;
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) {
-    Summary tile = shared().tiles[own_tile(i)];
-    if (tile.mass > 0) sum += softmax(tile.top), least = fminf(least, tile.top);
-  }
-  return block_sum(sum) > 1.001f * mass ? block_min(least) : -INF;
+  for (int i = 0; i < kOwn; ++i)
+    if (Summary tile = shared().tiles[own_tile(i)]; tile.mass > 0) least = fminf(least, tile.top);
+  return mass_of_maxima() > 1.001f * mass ? block_min(least) : -INF;
 }
 
 // The last of the first n candidates that top-p keeps, as its place and what is left for it.
@@ -262,11 +257,24 @@ INLINE Found cut_candidates(int n) {
 NOINLINE void keep_top_p(Token drawn) {
   Shared& sh = shared();
   double mass = kept_mass(), target = top_p_share() * mass;
-  // Most nuclei are a few tokens.
-  Found found = block_find(sh.candidates.weight, 1, max(gather_leaders(48), 0), 0, target, true);
-  Cut cut = {sh.candidates.token[max(found.index, 0)], float(target - found.before)};
-  if (found.total < target)
+  Cut cut = {{0, -1}};
+  // Most nuclei are a few tokens. The tiles' maxima then hold most of their mass.
+  if (!sh.view.shortlisted && mass_of_maxima() >= 0.7f * float(target)) {
+    int n = max(gather_leaders(48), 0);
+    Found found = block_find(sh.candidates.weight, 1, n, 0, target, true);
+    if (found.total >= target) {
+      cut = {sh.candidates.token[found.index], float(target - found.before)};
+      shortlist_candidates(n);
+    }
+  }
+  if (cut.token.id < 0) {
+    if (kShortlistSize && !sh.view.shortlisted) make_shortlist(0, mass - target);
+    cut = cut_shortlist(target, true);
+  }
+  if (cut.token.id < 0) {
+    measure();
     cut = find_cut(target, true, fmaxf(floor_for_mass(mass - target), floor_from_maxima(target)));
+  }
   if (cut.token.id < 0) return;
   if (drawn.id >= 0 && !ranks_within(drawn.value, drawn.id, cut.token)) return keep_through(drawn);
   keep_through(cut.token, clipped_weight(cut.rest, view_softmax()(cut.token.value), target <= 1));
@@ -304,10 +312,12 @@ INLINE void share_top_p(double mass, double left) {
   publish(plan.top_p, float(fmin(plan.top_p * mass / left, 1.0)));
 }
 
-// The same, where top-k has left the first n candidates.
-NOINLINE void share_top_p_among(int n) {
-  float left = block_sum(threadIdx.x < n ? shared().candidates.weight[threadIdx.x] : 0.f);
-  share_top_p(kept_mass(), left);
+// `gather_best` for a joint top-p. The mass comes first, since measuring it ends any candidates.
+NOINLINE int gather_jointly() {
+  double mass = kept_mass();
+  int n = gather_best(shared().row.plan.top_k);
+  share_top_p(mass, block_sum(threadIdx.x < n ? shared().candidates.weight[threadIdx.x] : 0.f));
+  return n;
 }
 
 // Narrows the kept set to the best k tokens, for any k.
@@ -319,14 +329,19 @@ INLINE void keep_top_k() {
   if (plan.joint) share_top_p(mass, kept_mass());
 }
 
+// Narrows the kept set to the first n candidates.
+NOINLINE void keep_candidates(int n, float last_weight) {
+  shortlist_candidates(n);
+  keep_through(shared().candidates.token[n - 1], last_weight);
+}
+
 // Applies top-p to the best k <= `kMaxCandidates` tokens. If `draws`, it returns a draw from those
 // that are left, and otherwise the last of them. Given `raw` summaries, it searches those
 // meanwhile.
 NOINLINE Token choose_candidate(int draws, const Summary* raw = nullptr) {
   Shared& sh = shared();
   const Plan& plan = sh.row.plan;
-  int n = gather_best(plan.top_k), kept = n;
-  if (plan.joint) share_top_p_among(n);
+  int n = plan.joint ? gather_jointly() : gather_best(plan.top_k), kept = n;
   if (raw) queue_raw_tiles(raw, n);
   if (draws) order_candidates(n);
   float last_weight = 0;
@@ -338,7 +353,7 @@ NOINLINE Token choose_candidate(int draws, const Summary* raw = nullptr) {
     __syncthreads();
   }
   if (unsigned(kept - 1) >= kMaxCandidates) return {0, -1};
-  if (!draws || plan.needs_final) keep_through(sh.candidates.token[kept - 1], last_weight);
+  if (!draws || plan.needs_final) keep_candidates(kept, last_weight);
   if (!draws) return sh.kept.last;
   if (raw) gather_raw(raw);
   return draw_candidate(kept, n, last_weight, uniform(sh.first_bits.first));
@@ -351,7 +366,10 @@ NOINLINE Token choose_by_rejection() {
   return token.id >= 0 ? token : draw_kept(uniform(row_random(kDraw).first)).token;
 }
 
-INLINE bool fits_candidates(int top_k) { return unsigned(top_k - 1) < kMaxCandidates; }
+// Beyond this k, the tiles' maxima mostly bound too many candidates, and a shortlist is quicker.
+INLINE bool fits_candidates(int top_k) {
+  return unsigned(top_k - 1) < (kShortlistSize ? 128 : kMaxCandidates);
+}
 
 // `choose`, once the view is open, for a row that has filters.
 NOINLINE Token choose_filtered() {

@@ -1,24 +1,7 @@
 // Exact selection by rank: the token at which a count or a mass is reached, for any row.
 // The whole block calls every function here that does not say otherwise.
 
-#include "select/candidates.cuh"
-
-// The last token whose predecessors amount to less than a target, and what is left of the target
-// for it. The id is -1 if no token was in reach.
-struct Cut {
-  Token token;
-  float rest;
-};
-
-constexpr float kFixedOne = 0x1p40f;  // the best token's weight in a histogram
-
-// Any thread: adds to a bin. Shared memory has no quick 64-bit atomics.
-INLINE void add_to_bin(unsigned bin, Fixed amount) {
-  auto& histogram = shared().histogram;
-  unsigned low = amount, high = amount >> 32;
-  high += atomicAdd(&histogram.low[bin], low) > ~low;
-  if (high) atomicAdd(&histogram.high[bin], high);
-}
+#include "select/shortlist.cuh"
 
 // Fills the histogram with the count or mass of the kept tokens from `floor` up.
 NOINLINE void fill_histogram(float floor, bool by_mass, Ranking ranking, Binning binning) {
@@ -143,15 +126,7 @@ NOINLINE Cut find_cut(double target, bool by_mass, float floor, Ranking ranking 
     if (!ranking.by_distance) floor = range.worst;
     binning = probe(range, floor, ranking);
     int n = sh.gathered;
-    if (n <= kMaxCandidates) {
-      sort_candidates(n);
-      if (n == 0) break;
-      Found found = {int(fmin(target, double(n))) - 1, target - 1};
-      if (by_mass) found = block_find(sh.candidates.weight, 1, n, 0, target, true);
-      Cut cut = {sh.candidates.token[max(found.index, 0)], float(target - found.before)};
-      __syncthreads();
-      return cut;
-    }
+    if (n <= kMaxCandidates) return cut_gathered(n, target, by_mass);
     if (binning.best == binning.worst) {
       // By distance, tied tokens may differ in weight; callers then keep them all and need no id.
       double each = by_mass && !ranking.by_distance ? view_softmax()(binning.best) : 1;
@@ -163,7 +138,11 @@ NOINLINE Cut find_cut(double target, bool by_mass, float floor, Ranking ranking 
 }
 
 // The k-th best kept token, or the last if there are fewer.
-NOINLINE Token find_rank(int k) { return find_cut(k, false, bound_rank(k)).token; }
+NOINLINE Token find_rank(int k) {
+  if (k < kShortlistSize && !shared().view.shortlisted) make_shortlist(k, INF);
+  Token last = cut_shortlist(k, false).token;
+  return last.id >= 0 ? last : find_cut(k, false, bound_rank(k)).token;
+}
 
 // Puts the best k <= kMaxCandidates kept tokens first among the candidates, and returns how many
 // there are.

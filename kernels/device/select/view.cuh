@@ -56,7 +56,8 @@ INLINE Token open_view(const Logit* logits, LayerBits edits, float scale, Detail
   Token best = own.best(detail, reinterpret_cast<Token*>(sh.partial));
   float top = best.value;
   if (threadIdx.x == kThreads - 1) {
-    sh.view = {logits, edits, top, scale, !edits && is_aligned(logits), false, detail == kMass};
+    sh.view = {logits, edits,           top,  scale, !edits && is_aligned(logits),
+               false,  detail == kMass, false};
     sh.kept = {{-INF, kIntMax}, -1, 0, 0, -INF, {INF, 0}};
   }
   if (threadIdx.x < kCoarseBins) sh.coarse[threadIdx.x] = 0;
@@ -211,8 +212,67 @@ NOINLINE int queue_tiles(float floor, bool clear_others = false) {
 }
 static_assert(kTile == 1 << 8);
 
+// Any thread: whether the shortlist holds the whole kept set.
+INLINE bool shortlist_is_whole() {
+  const Shared& sh = shared();
+  return kShortlistSize && sh.view.shortlisted &&
+         sh.shortlist.floor <= fmaxf(fmaxf(sh.kept.floor, sh.kept.last.value), -kFloatMax);
+}
+
+// Deals the shortlist out to the threads, which call `visit(token)` for those that are kept, with
+// their values as the view shows them. No barrier.
+template <class Visit>
+INLINE void visit_shortlist(Visit visit) {
+  const Shared& sh = shared();
+  Kept kept = sh.kept;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < sh.shortlist.size; i += kThreads) {
+    Token token = sh.shortlist.of[i];
+    bool within = ranks_within(token.value, token.id, kept.last);
+    if (token.id == kept.clipped_id) within = true, token.value = kept.clipped_value;
+    within &= token.value >= fmaxf(kept.floor, -kFloatMax);
+    if (within & !ranks_within(token.value, token.id + 1, kept.first)) visit(token);
+  }
+}
+
+// `measure_tiles` from a whole shortlist. A tile's tokens are summed relative to its best one, in
+// integers, so their order does not matter.
+NOINLINE void measure_shortlist() {
+  Shared& sh = shared();
+  constexpr int kNoKey = -kIntMax - 1;
+  int* tops = reinterpret_cast<int*>(sh.histogram.high);
+  unsigned* sums = sh.histogram.low;
+  static_assert(!kShortlistSize || kOwn * kThreads <= kBins);
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) tops[own_tile(i) % kBins] = kNoKey, sums[own_tile(i) % kBins] = 0;
+  __syncthreads();
+  visit_shortlist([&](Token token) { atomicMax(&tops[token.id >> 8], order_key(token.value)); });
+  __syncthreads();
+  SoftmaxScale softmax = view_softmax();
+  visit_shortlist([&](Token token) {
+    float top = from_order_key(tops[token.id >> 8]);
+    float share = SoftmaxScale(top, softmax.scale)(token.value);
+    if (token.id == sh.kept.clipped_id) share = fminf(sh.kept.clipped_weight / softmax(top), 1);
+    atomicAdd(&sums[token.id >> 8], unsigned(share * 0x1p23f + 0.5f));
+  });
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    int key = tops[own_tile(i) % kBins];
+    Summary& tile = sh.tiles[own_tile(i)];
+    tile.mass = -0.f;  // as in `queue_tiles`
+    if (key == kNoKey) continue;
+    tile.top = from_order_key(key);
+    tile.mass = sums[own_tile(i) % kBins] * 0x1p-23f * softmax(tile.top);
+  }
+  if (threadIdx.x == 0) sh.view.measured = true;
+  __syncthreads();
+}
+
 NOINLINE void measure_tiles() {
   Shared& sh = shared();
+  if (shortlist_is_whole()) return measure_shortlist();
   SoftmaxScale softmax = view_softmax();
   int tiles = queue_tiles(-INF, true);
   if (threadIdx.x == 0) sh.view.measured = true;
@@ -224,7 +284,8 @@ NOINLINE void measure_tiles() {
   __syncthreads();
 }
 
-// Brings every tile's mass up to date with the kept set, and the maximum of each that has any.
+// Brings every tile's mass up to date with the kept set, and the maximum of each that has any. It
+// may overwrite the candidates.
 INLINE void measure() {
   if (!shared().view.measured) measure_tiles();
 }
