@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test test-engines gpu-check lint bench clean
+.PHONY: demo test test-lowest test-engines gpu-check lint bench clean
 
 # Serve a queue of prompts with a real model. Pass flags as ARGS="--slots 8".
 demo: $(VENV)/.examples
@@ -12,6 +12,12 @@ demo: $(VENV)/.examples
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
+
+# The parameters, their readers and the compiler, under the oldest dependencies that are allowed.
+test-lowest: $(VENV)/.dev $(VENV)/.lowest
+	PYTHONPATH=$(VENV)/lowest LD_LIBRARY_PATH=$(VENV)/lowest/nvidia/cuda_nvrtc/lib OMP_NUM_THREADS=1 \
+	  $(BIN)/python -m pytest -m "not model" tests/project/lowest.py tests/stored \
+	  tests/integrations/test_params.py tests/integrations/test_requests.py
 
 # Real vLLM and SGLang on the CPU, each in an environment of its own. ARGS="vllm" picks one.
 test-engines:
@@ -39,6 +45,11 @@ clean:
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.lowest: constraints-lowest.txt | $(BIN)/pip
+	rm -rf $(VENV)/lowest
+	$(BIN)/python -m pip install --target $(VENV)/lowest --requirement $<
+	touch $@
 
 # The stamp is named after the extra that it installs.
 $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip

@@ -15,7 +15,7 @@ from decoding.kernels.jit import compiler
 
 __all__: list[str] = []
 
-_PACKAGES = ("decoding-layers", "torch", "pydantic", "cuda-python", "cuda-bindings", "transformers")
+_PACKAGES = ("decoding-layers", "torch", "pydantic", "cuda-bindings", "transformers")
 _VOCAB = 1000
 
 

@@ -18,7 +18,7 @@ from pydantic import (
 )
 from typing_extensions import TypedDict
 
-from decoding.formats.common import LIST, MAX_LIST, refuse_unknown
+from decoding.formats.common import DICT, LIST, MAX_LIST, refuse_unknown
 from decoding.formats.generation_config import generation_config_fields, server_default_fields
 from decoding.formats.openai import openai_fields
 from decoding.formats.trtllm import trtllm_fields
@@ -77,7 +77,7 @@ Count = Annotated[int, Field(ge=0, le=INT32_MAX)]
 TokenIds = Annotated[tuple[Count, ...], LIST, BeforeValidator(_one_or_many)]
 Word = Annotated[tuple[Count, ...], LIST, BeforeValidator(_listed), Field(min_length=1)]
 Words = Annotated[tuple[Word, ...], LIST, BeforeValidator(_listed)]
-SparseBias = Annotated[dict[Count, Bias], LIST, WrapValidator(_without_long_keys)]
+SparseBias = Annotated[dict[Count, Bias], DICT, WrapValidator(_without_long_keys)]
 DenseBias = Annotated[tuple[Bias, ...], LIST, BeforeValidator(_listed)]
 Scope = Literal["sequence", "output"]
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, GetPydanticSchema
 
 Fields = dict[str, Any]
 
@@ -16,6 +16,10 @@ MAX_JSON_DEPTH = 200
 MAX_LIST = 2**21  # the largest vocabulary; no decoder takes a longer list
 # Gives one error for a list, however many of its entries are bad.
 LIST = Field(max_length=MAX_LIST, fail_fast=True)
+# The same for a dict, which pydantic 2.12 can validate so, but cannot be told by a `Field`.
+DICT = GetPydanticSchema(
+    lambda kind, schema: schema(kind) | {"max_length": MAX_LIST, "fail_fast": True}
+)
 
 
 def refuse_unknown(names: Iterable[Any], known: Collection[str]) -> None:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, StrictBool
 
-from decoding.formats.common import LIST
+from decoding.formats.common import DICT, LIST
 
 MAX_CHOICES = 2**14
 
@@ -80,7 +80,7 @@ def _is_default_order(samplers: Any) -> bool:
 Ids = Annotated[tuple[int, ...], LIST]
 Words = Annotated[tuple[Ids, ...], LIST]
 IdOrIds = Annotated[Ids, BeforeValidator(_listed)]
-SequenceBias = Annotated[list[tuple[Ids, float]], LIST] | Annotated[dict[Ids, float], LIST]
+SequenceBias = Annotated[list[tuple[Ids, float]], LIST] | Annotated[dict[Ids, float], DICT]
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Count = Annotated[int, Field(ge=0)]
 

@@ -31,7 +31,7 @@ def nvrtc_version() -> tuple[int, int]:
     except Exception as error:  # the bindings raise their own types for a missing library
         raise CompileError(
             f"NVRTC could not be loaded ({error}). It comes with CUDA builds of torch, or with "
-            "`pip install cuda-python nvidia-cuda-nvrtc` for the same major version of CUDA"
+            "`pip install cuda-bindings nvidia-cuda-nvrtc` for the same major version of CUDA"
         ) from error
     return major, minor
 

@@ -16,7 +16,7 @@ from decoding.kernels.cuda import operator_programs
 from decoding.kernels.jit import compiler
 from decoding.kernels.protocol import Driver
 from decoding.layers import TopPSamplingLayer
-from tests.emulator import Emulator, emulated
+from tests.support.programs import programs_of
 
 pytest.importorskip("cuda.bindings")
 
@@ -24,19 +24,6 @@ LARGEST_VOCABULARY = 1 << 21
 LEAST_SHARED_MEMORY = 99 * 1024  # of a block on sm_86, sm_89 and sm_120
 TINY, SM_80 = 'extern "C" __global__ void tiny(int* x) { *x = 7; }', (8, 0)
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
-
-
-def programs_of(load):
-    """The program of each kernel that `load()` asks for. Nothing is compiled."""
-    programs = {}
-
-    def launcher(self, program, kernel):
-        programs[kernel] = program
-        return lambda *values: None
-
-    with emulated(), mock.patch.object(Emulator, "launcher", launcher):
-        load()
-    return programs
 
 
 def core_programs(vocab, dtype):

@@ -70,6 +70,12 @@ struct Shortlist {
   alignas(8) Token of[kShortlistSize ? kShortlistSize : 1];
 };
 
+// Candidates as they were gathered. The keys after the last are 0.
+struct Gathered {
+  alignas(16) Key key[kMaxCandidates];
+  float value[kMaxCandidates];
+};
+
 struct Shared {
   Row row;
   View view;
@@ -93,17 +99,13 @@ struct Shared {
       alignas(16) unsigned low[kBins], high[kBins];  // halves of `Fixed` sums
     } histogram;
     int shortlisted_spans[kShortlistSize ? kShortlistSize : 1];
-    struct {
-      alignas(16) Key key[kMaxCandidates];  // as gathered, and 0 after the last
-      float value[kMaxCandidates];
-      union {
-        int spans[kMaxQueuedSpans];  // while gathering
-        struct {
-          Token token[kMaxCandidates];  // in rank order
-          float weight[kMaxCandidates];
-          int by_id[kMaxCandidates];  // places in `token`, in the order of the ids
-        };
-      };
+    struct : Gathered {
+      int spans[kMaxQueuedSpans];
+    } gathering;
+    struct : Gathered {
+      Token token[kMaxCandidates];  // in rank order
+      float weight[kMaxCandidates];
+      int by_id[kMaxCandidates];  // places in `token`, in the order of the ids
     } candidates;
   };
   alignas(16) Summary tiles[kOwn * kThreads];  // empty beyond the row's last

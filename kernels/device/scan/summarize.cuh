@@ -126,7 +126,7 @@ INLINE bool summarize_untouched(const Logit* logits, const Maxima& maxima, const
   int place = reserve(shared().queued_spans, __popc(above));
 #pragma unroll 1
   for (; above && place < kMaxQueuedSpans; above &= above - 1) {
-    int id = shared().candidates.spans[place++] = ids.of[0] + (__ffs(above) - 1) * kStep;
+    int id = shared().gathering.spans[place++] = ids.of[0] + (__ffs(above) - 1) * kStep;
     prefetch(logits + id);
   }
   return above;

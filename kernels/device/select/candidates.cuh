@@ -148,12 +148,12 @@ INLINE int gather_through(Token last, int tiles) {
   do {
     if (int i = begin + threadIdx.x / kGroup; i < tiles)
       queue_spans(sh.tile_queue[i], last.value,
-                  [&](int place, int id) { sh.candidates.spans[place - base] = id; });
+                  [&](int place, int id) { sh.gathering.spans[place - base] = id; });
     __syncthreads();
     int spans = sh.queued_spans - base;
 #pragma unroll 1
     for (int i = threadIdx.x; i < spans; i += kThreads) {
-      int id = sh.candidates.spans[i];
+      int id = sh.gathering.spans[i];
       Span span = read_span(id);
       SpanKeys keys(span, id);
       bool hits[kSpan];
