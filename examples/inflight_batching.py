@@ -1,12 +1,16 @@
 """A small serving engine: a queue of prompts, a few batch slots, and a real model.
 
 Each request has its own sampling parameters. It joins the running batch as soon as a slot is
-free and leaves as soon as it ends, while the others carry on.
+free and leaves as soon as it ends, while the others carry on. Results are read one step behind,
+so the device need not wait for the host. When the KV cache is full, the youngest request is
+preempted, and later continues as if it had never left: with any --room, the text is the same,
+as far as the model's own rounding allows.
 """
 
 import argparse
 import contextlib
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -14,12 +18,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from common import add_model_flags, cache_keyword, encode, end_ids, load_model
-from torch import Tensor
-from torch.nn.functional import pad
-from transformers import DynamicCache
+from common import add_model_flags, encode, end_ids, load_model
+from running_batch import RunningBatch
 
-from decoding import DynamicDecodeLayer, FinishReason, SamplingParams
+from decoding import DecodeResult, DynamicDecodeLayer, FinishReason, RequestState, SamplingParams
 from decoding.stop_strings import StopStrings
 
 PROMPTS = [
@@ -53,70 +55,19 @@ class Request:
     slot: int = -1
     generated: int = 0
     finish: FinishReason = FinishReason.NONE
-
-
-class RunningBatch:
-    """The model with the KV cache of the running requests: one row each, padded on the left."""
-
-    def __init__(self, model: Any) -> None:
-        self.model, self.cache_keyword = model, cache_keyword(model)
-        self.cache = DynamicCache()
-        self.mask = torch.zeros(0, 0, dtype=torch.long, device=model.device)  # 0 is padding
-
-    def prefill(self, prompts: list[list[int]]) -> Tensor:
-        """Add a row for each prompt, after the others, and return the new rows' logits."""
-        rows = [torch.tensor([prompt], device=self.model.device) for prompt in prompts]
-        tokens, mask = _stack(rows, 1), _stack([torch.ones_like(row) for row in rows], 1)
-        cache = DynamicCache()
-        logits = self._forward(tokens, mask, cache)
-        if len(self.mask):
-            for old, new in zip(self.cache.layers, cache.layers, strict=True):
-                new.keys = _stack([old.keys, new.keys], 2)
-                new.values = _stack([old.values, new.values], 2)
-            mask = _stack([self.mask, mask], 1)
-        self.cache, self.mask = cache, mask
-        return logits
-
-    def decode(self, tokens: Tensor) -> Tensor:
-        """Feed one token to every row, and return the logits of the next."""
-        self.mask = pad(self.mask, (0, 1), value=1)
-        return self._forward(tokens[:, None], self.mask, self.cache)
-
-    def keep(self, rows: list[int]) -> None:
-        """Drop all other rows, and the columns that only they used."""
-        mask = self.mask[rows]
-        first = int((mask.sum(0) == 0).sum())
-        self.mask = mask[:, first:]
-        for layer in self.cache.layers:
-            layer.keys, layer.values = layer.keys[rows, :, first:], layer.values[rows, :, first:]
-
-    def _forward(self, tokens: Tensor, mask: Tensor, cache: Any) -> Tensor:
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        output = self.model(
-            input_ids=tokens,
-            attention_mask=mask,
-            position_ids=positions,
-            use_cache=True,
-            logits_to_keep=1,
-            **{self.cache_keyword: cache},
-        )
-        logits: Tensor = output.logits[:, -1]
-        return logits
-
-
-def _stack(parts: list[Tensor], dim: int) -> Tensor:
-    """Join batches, after padding the start of dimension `dim` with zeros to one length."""
-    length = max(part.shape[dim] for part in parts)
-    later = (0, 0) * (parts[0].dim() - 1 - dim)
-    return torch.cat([pad(part, (*later, length - part.shape[dim], 0)) for part in parts])
+    error: str | None = None
+    state: RequestState[SamplingParams] | None = None  # from when it was last preempted
 
 
 class Engine:
-    """Schedules requests into slots, and alternates between the model and the decoder."""
+    """Schedules requests into slots, and alternates between the model and the decoder.
 
-    def __init__(self, model: Any, vocab_size: int, slots: int) -> None:
+    `room` is how many tokens the KV cache may hold, unless a single request needs more.
+    """
+
+    def __init__(self, model: Any, vocab_size: int, slots: int, room: float = math.inf) -> None:
         config = model.config.get_text_config()
-        self.batch = RunningBatch(model)
+        self.batch, self.room = RunningBatch(model), room
         self.decoder = DynamicDecodeLayer(
             max_batch_size=slots,
             vocab_size=min(vocab_size, config.vocab_size),
@@ -126,57 +77,96 @@ class Engine:
         )
         self.decoder.warmup(model.dtype)
         self.free = list(range(slots))
-        self.sampler_seconds = 0.0
+        self.waiting, self.running = deque[Request](), list[Request]()
+        self.tokens = torch.empty(0)  # the last of each running request, on the device
+        self.unread: tuple[list[Request], DecodeResult] | None = None
+        self.preemptions, self.sampler_seconds = 0, 0.0
 
     @torch.inference_mode()
     def serve(self, requests: list[Request]) -> Iterator[tuple[Request, str]]:
         """Run all the requests. For every token, yield its request and the text that it adds."""
-        waiting, running = deque(requests), list[Request]()
-        tokens = torch.empty(0)
-        while waiting or running:
-            logits = [self.batch.decode(tokens)] if running else []
-            if joining := self._admit(waiting):
-                logits.append(self.batch.prefill([request.prompt for request in joining]))
-                running += joining
-            scores = torch.cat(logits)
+        self.waiting += requests
+        while self.waiting or self.running:
+            if self._fits(self.running):
+                step = self._step()  # which the device runs while the last one is read
+                yield from self._read()
+                self.unread = step
+            else:
+                yield from self._read()  # this may finish requests, and so make room
+                while not self._fits(self.running):
+                    self._preempt()
 
-            with self._timed():
-                out = self.decoder.forward(scores, [request.slot for request in running])
-                ids, reasons = out.token_ids.tolist(), out.finish_reasons.tolist()
+    def _fits(self, requests: list[Request]) -> bool:
+        tokens = sum(len(request.prompt) + request.generated + 1 for request in requests)
+        return tokens <= self.room or len(requests) <= 1
 
-            for request, token, reason in zip(running, ids, reasons, strict=True):
-                yield request, self._advance(request, token, FinishReason(reason))
-            tokens = out.token_ids
-            stay = [row for row, request in enumerate(running) if not request.finish]
-            if len(stay) < len(running):
-                self.batch.keep(stay)
-                running, tokens = [running[row] for row in stay], tokens[stay]
+    def _step(self) -> tuple[list[Request], DecodeResult]:
+        """Queue one step. Return its requests, and its result, which is on its way to the host."""
+        logits = [self.batch.decode(self.tokens)] if self.running else []
+        sequences = []
+        while self.waiting and self.free and self._fits([*self.running, self.waiting[0]]):
+            sequences.append(self._admit(self.waiting.popleft()))
+        if sequences:
+            logits.append(self.batch.prefill(sequences))
+        scores = torch.cat(logits)
+        with self._timed():
+            out = self.decoder.forward(scores, [request.slot for request in self.running])
+            self.tokens = out.token_ids
+            return list(self.running), out.to("cpu", non_blocking=True)
 
-    def _admit(self, waiting: deque[Request]) -> list[Request]:
-        joining = [waiting.popleft() for _ in range(min(len(waiting), len(self.free)))]
-        for request in joining:
-            request.slot = self.free.pop(0)
-            with self._timed():
+    def _admit(self, request: Request) -> list[int]:
+        """Give a request a slot, and return the tokens that the model has to read."""
+        request.slot = self.free.pop(0)
+        self.running.append(request)
+        with self._timed():
+            if request.state is None:
                 self.decoder.setup([request.slot], request.params, prompts=[request.prompt])
-        return joining
+                return request.prompt
+            self.decoder.restore([request.slot], [request.state])
+            return [*request.state.prompt, *request.state.output]
+
+    def _preempt(self) -> None:
+        """Put the youngest request back at the head of the queue. Its KV cache is dropped."""
+        request = self.running[-1]
+        with self._timed():
+            (request.state,) = self.decoder.export([request.slot])
+        self._remove([request])
+        self.waiting.appendleft(request)
+        self.preemptions += 1
+
+    def _read(self) -> Iterator[tuple[Request, str]]:
+        """Pass on the tokens of the last step. The next may already hold requests that end here."""
+        if self.unread is None:
+            return
+        (requests, out), self.unread = self.unread, None
+        rows = zip(requests, out.token_ids.tolist(), out.finish_reasons.tolist(), strict=True)
+        for request, token, reason in rows:
+            if not request.finish:
+                yield request, self._advance(request, token, FinishReason(reason))
+        if ended := [request for request in self.running if request.finish]:
+            self._remove(ended)
 
     def _advance(self, request: Request, token: int, reason: FinishReason) -> str:
         text = ""
-        if reason != FinishReason.ERROR:  # a failed row adds no token
+        if reason == FinishReason.ERROR:  # a failed row adds no token
+            request.error = self.decoder.error(request.slot)
+        else:
             request.generated += 1
             text = request.stream.push(token)
         request.finish = FinishReason.STOP_WORD if request.stream.matched else reason
-        if request.finish:
-            text += request.stream.flush()
-            with self._timed():
-                self.decoder.release([request.slot])
-            self.free.append(request.slot)
-        return text
+        return text + request.stream.flush() if request.finish else text
+
+    def _remove(self, leaving: list[Request]) -> None:
+        slots = [request.slot for request in leaving]
+        with self._timed():
+            self.decoder.release(slots)
+        self.free += slots
+        stay = [row for row, request in enumerate(self.running) if request.slot not in slots]
+        self.batch.keep(stay)
+        self.running, self.tokens = [self.running[row] for row in stay], self.tokens[stay]
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
-        if self.decoder.device.type != "cpu":  # so that the model's queued work is not counted
-            torch.accelerator.synchronize(self.decoder.device)
         start = time.perf_counter()
         yield
         self.sampler_seconds += time.perf_counter() - start
@@ -197,6 +187,8 @@ def show(events: Iterator[tuple[Request, str]], titles: list[str]) -> None:
         if request.finish:
             print(f"{tag}   {line + text!r}")
             print(f"{tag} leaves after {request.generated} tokens: {request.finish.name}")
+        if request.error:
+            print(f"{tag} has failed: {request.error}")
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -204,6 +196,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add_model_flags(parser)
     parser.add_argument("prompts", nargs="*", default=PROMPTS, help="default: eight built-in ones")
     parser.add_argument("--slots", type=int, default=3, help="requests that run at once")
+    parser.add_argument("--room", type=int, default=200, help="tokens that the KV cache holds")
     parser.add_argument("--temperature", type=float, help="for all requests; 0 is greedy")
     parser.add_argument("--max-tokens", type=int, help="for all requests")
     parser.add_argument("--stop", action="append", help="a stop string; may be repeated")
@@ -226,7 +219,7 @@ def run(args: argparse.Namespace) -> None:
         requests.append(Request(number, prompt, params, StopStrings(tokenizer, args.stop, prompt)))
         titles.append(f"{text!r} ({', '.join(f'{k}={v}' for k, v in fields.items())})")
 
-    engine = Engine(model, len(tokenizer), args.slots)
+    engine = Engine(model, len(tokenizer), args.slots, args.room)
     print(f"{args.model} on {model.device}, sampling on the {engine.decoder.backend} back end\n")
     start = time.perf_counter()
     show(engine.serve(requests), titles)
@@ -236,9 +229,9 @@ def run(args: argparse.Namespace) -> None:
         print(f"\n#{request.number} {text}\n{request.stream.text.strip()}")
     tokens = sum(request.generated for request in requests)
     print(
-        f"\n{len(requests)} requests in {args.slots} slots: {tokens} tokens in {seconds:.2f} s, "
-        f"{tokens / seconds:.0f} tokens/s; the sampler took "
-        f"{engine.sampler_seconds / seconds:.1%} of the time"
+        f"\n{len(requests)} requests in {args.slots} slots, with {engine.preemptions} preemptions: "
+        f"{tokens} tokens in {seconds:.2f} s, {tokens / seconds:.0f} tokens/s; the sampler took "
+        f"{engine.sampler_seconds / seconds:.1%} of the host's time"
     )
 
 

@@ -20,6 +20,7 @@ from decoding.bench.cases import Bench, Case, Suite, steps
 from decoding.bench.report import Record, Report, draw_chart, read_report, tables
 from decoding.bench.samplers import SAMPLERS, default_samplers
 from decoding.bench.suites.drafts_and_beams import beams, speculative
+from decoding.bench.suites.forks import forks
 from decoding.bench.suites.generate import generate
 from decoding.bench.suites.layers import layers
 from decoding.bench.suites.limits import limits
@@ -35,6 +36,7 @@ _SUITES: dict[str, Suite] = {
     "operators": operators,
     "speculative": speculative,
     "beams": beams,
+    "forks": forks,
     "generate": generate,
     "shards": shards,
 }

@@ -85,7 +85,10 @@ def fork(
     requests, streams = [slots.requests[slot] for slot in sources], None
     if seeds is not None:
         given = inputs.given_seeds(seeds, len(targets), "target_slots")
-        requests = [x._replace(seed=seed) for x, seed in zip(requests, given, strict=True)]
+        requests = [
+            Request(x.params, seed, x.uses, x.needs_history)
+            for x, seed in zip(requests, given, strict=True)
+        ]
         streams = list(map(signed, given))
     if targets:
         with _replacing(slots, targets, requests):

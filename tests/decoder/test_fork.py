@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from decoding import SamplingParams
+from decoding import SamplingParams, bench
+from decoding.bench.report import read_report
 from decoding.layers import PenaltyLayer
 from tests.support.backends import alone, everywhere, on
 from tests.support.checked import Allocations, fields
@@ -110,3 +111,13 @@ def test_a_layer_alone_forks_updates_and_restores(backend):
     layer.restore([2], layer.export([0]))
     logits = layer.forward(backend.tensor(torch.zeros(3, 203)), [0, 1, 2])
     assert logits[:, 1].tolist() == [-4, -2, -4]
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_benchmark_sets_each_fork_beside_a_copy(where, tmp_path, monkeypatch):
+    monkeypatch.setattr("decoding.bench.timing.median", lambda measure, _: measure())
+    path = tmp_path / "out.json"
+    flags = f"--suite forks --device {where} --vocab {SMALL} --batch 3 --json"
+    assert bench.main([*flags.split(), str(path)]) == 0
+    figures = [record.figure for record in read_report(path).records if "host" not in record.name]
+    assert len(figures) == 4 and all(figure.value > 0 < figure.reference for figure in figures)

@@ -18,13 +18,13 @@ def inflight(monkeypatch):
     return importlib.import_module("inflight_batching")
 
 
-def serve(inflight, model, tokenizer, prompts, params, slots):
+def serve(inflight, model, tokenizer, prompts, params, slots, **options):
     """Run the engine; return its requests, and their numbers in the order of their tokens."""
     requests = [
         inflight.Request(number, prompt, each, StopStrings(tokenizer, prompt=prompt))
         for number, (prompt, each) in enumerate(zip(prompts, params, strict=True))
     ]
-    engine = inflight.Engine(model, len(tokenizer), slots)
+    engine = inflight.Engine(model, len(tokenizer), slots, **options)
     return requests, [request.number for request, _ in engine.serve(requests)]
 
 
@@ -54,6 +54,24 @@ def test_greedy_text_equals_that_of_transformers(inflight, where):
         assert request.generated == len(expected)
         assert request.finish in (FinishReason.LENGTH, FinishReason.END_ID)
     assert 1 in order[order.index(4) :], "request 4 should have joined while request 1 ran"
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_preempted_requests_write_the_same_text(inflight, where):
+    model, tokenizer = inflight.load_model(MODEL, where, "float32")
+    prompts = [inflight.encode(tokenizer, text) for text in inflight.PROMPTS[:4]]
+    params = [SamplingParams(top_k=20, frequency_penalty=1, max_tokens=n) for n in (9, 12, 10, 5)]
+
+    def run(**options):
+        torch.manual_seed(0)  # the requests have no seeds of their own
+        return serve(inflight, model, tokenizer, prompts, params, slots=3, **options)[0]
+
+    roomy, tight = run(), run(room=sum(map(len, prompts[:3])) + 9)
+    assert not any(request.state for request in roomy)
+    assert any(request.state and request.state.output for request in tight)
+    assert [request.stream.text for request in tight] == [request.stream.text for request in roomy]
+    assert [request.generated for request in tight] == [9, 12, 10, 5]
 
 
 @pytest.mark.model
