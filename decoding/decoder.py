@@ -30,8 +30,8 @@ class DynamicDecodeLayer(BaseSamplingLayer):
     those of `BaseSamplingLayer`, and:
 
     Args:
-        fuse: On an NVIDIA GPU, run all the layers in one kernel that reads the logits once.
-            Otherwise, and on other devices, the layers in use each run `forward` on a copy.
+        fuse: Run all the layers in one kernel that reads the logits once. Otherwise, and on the
+            torch back end, the layers in use each run `forward` on a copy.
         layers: Your own layers, as classes or other callables that take a layer's arguments.
         process_group: The ranks among which the vocabulary is split; see docs/tensor-parallel.md.
         gather_in_graphs: With `process_group`, captured steps gather the logits, and so serve
@@ -46,6 +46,7 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         max_seq_len: int = 8192,
         device: torch.device | str | None = None,
         *,
+        backend: str | None = None,
         fuse: bool = True,
         layers: Sequence[LayerFactory] = (),
         process_group: "torch.distributed.ProcessGroup | None" = None,
@@ -56,7 +57,13 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         ranks = None if process_group is None else connect(process_group)
         with sharing_failure(ranks, device):
             super().__init__(
-                max_batch_size, vocab_size, vocab_size_padded, max_seq_len, device, **capacity
+                max_batch_size,
+                vocab_size,
+                vocab_size_padded,
+                max_seq_len,
+                device,
+                backend=backend,
+                **capacity,
             )
             self._shards = Shards(self._slots, ranks, fuse, gather_in_graphs) if ranks else None
         if self._shards:

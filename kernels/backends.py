@@ -1,6 +1,8 @@
 """Chooses the back end. No other module asks which one it has."""
 
-from collections.abc import Sequence
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -15,18 +17,62 @@ from decoding.kernels.operators import Operators
 from decoding.kernels.portable import operators as torch_operators
 from decoding.kernels.portable.backend import TorchBackend
 
+NAMES = "cuda", "torch", "hip"
+
+_preferred = os.environ.get("DECODING_BACKEND") or None
+
+
+@contextlib.contextmanager
+def preferring(name: str | None) -> Iterator[None]:
+    """For all threads, act as if DECODING_BACKEND had this value."""
+    global _preferred
+    before, _preferred = _preferred, name
+    try:
+        yield
+    finally:
+        _preferred = before
+
+
+def _runtime(device: torch.device, name: str | None) -> runtime.Runtime | None:
+    """What runs the kernels of the back end with this name, or None for the torch back end."""
+    source = "backend"
+    if name is None:
+        if _preferred is None or device.type != "cuda":
+            return runtime.runtime_for(device)
+        source, name = "DECODING_BACKEND", _preferred
+    if name == "torch":
+        return None
+    if name == "cuda":
+        if kernels := runtime.runtime_for(device):
+            return kernels
+        needs = "an NVIDIA GPU and a CUDA build of torch"
+    elif name == "hip":
+        if device.type == "cuda" and torch.version.hip:
+            raise NotImplementedError('the kernels do not run on AMD GPUs; use backend="torch"')
+        needs = "an AMD GPU and a ROCm build of torch"
+    else:
+        raise ValueError(f"{source} must be one of {NAMES}, not {name!r}")
+    raise ValueError(
+        f"{source}={name!r} needs {needs}, but the device is {device} under torch "
+        f'{torch.__version__}; "torch" serves any device'
+    )
+
 
 def backend_for(
-    device: torch.device, capacity: Capacity, layout: Layout, layers: Sequence[TorchRules]
+    device: torch.device,
+    name: str | None,
+    capacity: Capacity,
+    layout: Layout,
+    layers: Sequence[TorchRules],
 ) -> Backend:
-    """Allocate slots on a device, under the back end that suits it."""
-    if kernels := runtime.runtime_for(device):
+    """Allocate slots on a device, under the back end with this name, or the one that suits it."""
+    if kernels := _runtime(device, name):
         return CudaBackend(kernels, capacity, layout, device, [layer.spec for layer in layers])
     return TorchBackend(capacity, layout, device, layers)
 
 
 def operators_for(device: torch.device) -> Operators:
-    kernels = runtime.runtime_for(device)
+    kernels = _runtime(device, None)
     return CudaOperators(kernels) if kernels else torch_operators
 
 

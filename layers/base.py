@@ -39,6 +39,7 @@ class BaseSamplingLayer:
         vocab_size_padded: The width of the model's logits, if that is larger.
         max_seq_len: The most tokens of a request, prompt and output together.
         device: Where the logits will be. The default is the GPU, if there is one.
+        backend: "cuda" or "hip" for the kernels, or "torch". The default follows the device.
         **capacity: Further limits; `decoding.capacity.Capacity` lists them.
 
     A subclass declares its state in `fields` and `tables`, fills it in `pack`, and acts in `edit`.
@@ -70,6 +71,7 @@ class BaseSamplingLayer:
         max_seq_len: int = 8192,
         device: torch.device | str | None = None,
         *,
+        backend: str | None = None,
         _slots: Slots | None = None,
         **capacity: Any,
     ) -> None:
@@ -85,7 +87,7 @@ class BaseSamplingLayer:
                 max_seq_len=max_seq_len,
                 **capacity,
             )
-            _slots = Slots(sizes, inputs.resolve_device(device))
+            _slots = Slots(sizes, inputs.resolve_device(device), backend)
         self._slots, self.capacity, self.device = _slots, _slots.capacity, _slots.device
         if self._alone:
             self._companions = _slots.build(self, self._lineup())
@@ -103,7 +105,7 @@ class BaseSamplingLayer:
 
     @property
     def backend(self) -> str:
-        """ "cuda" for the kernels, or "torch"."""
+        """ "cuda" or "hip" for the kernels, or "torch"."""
         return self._slots.backend.name
 
     @property

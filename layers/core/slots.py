@@ -43,8 +43,8 @@ class Slots:
     storage: Storage
     backend: Backend
 
-    def __init__(self, capacity: Capacity, device: torch.device) -> None:
-        self.capacity, self.device = capacity, device
+    def __init__(self, capacity: Capacity, device: torch.device, backend: str | None) -> None:
+        self.capacity, self.device, self._backend_name = capacity, device, backend
         self.members: list[Member] = []
         self.requests: dict[int, Request] = {}
         """By slot, for those in use."""
@@ -85,7 +85,9 @@ class Slots:
         for member in self.members:
             layout.add(member.spec.name, member.fields, member.layer.tables())
         self.packer = Packer(self.capacity, layout, self.members)
-        self.backend = backend_for(self.device, self.capacity, layout, self.members)
+        self.backend = backend_for(
+            self.device, self._backend_name, self.capacity, layout, self.members
+        )
         self.storage = self.backend.storage
         self._observers = [
             member
