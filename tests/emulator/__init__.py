@@ -25,7 +25,13 @@ FLAGS += [
     "-fno-gnu-unique",
     "-Wl,-Bsymbolic",
 ]
-FAULTS = {1: "threads waited for each other in vain", 2: "shared memory was overrun"}
+# A barrier is known by the calls that lead to it, so no branch may get a copy of its own.
+FLAGS += ["-fno-omit-frame-pointer", "-fno-thread-jumps"]
+FAULTS = {
+    1: "threads waited for each other in vain",
+    2: "shared memory was overrun",
+    3: "the halves of a 64-lane wave waited at different barriers, which AMD's GPUs cannot do",
+}
 
 
 @functools.cache
@@ -51,7 +57,7 @@ def build(source):
 class Emulator:
     """Implements `decoding.kernels.jit.runtime.Runtime`."""
 
-    multiprocessors = 2
+    name, multiprocessors = "cuda", 2
 
     def launcher(self, program, kernel):
         function = getattr(build(program.source), f"emulate_{kernel}")

@@ -4,7 +4,8 @@
 // Blocks run one after another, and a block's threads are fibers. A fiber runs until it has to wait
 // for others, and whole warps run as far ahead as barriers allow, so a missing barrier shows as a
 // wrong result. Successive launches schedule blocks, warps and lanes in opposite orders. Shared
-// memory starts out as garbage, and threads that wait for each other in vain end the launch.
+// memory starts out as garbage, and threads that wait for each other in vain end the launch. So do
+// two warps that are one wave on AMD's GPUs, if they wait at different barriers.
 #include <math.h>
 #include <setjmp.h>
 #include <stdint.h>
@@ -33,11 +34,14 @@ namespace emulator {
 
 constexpr int kMostThreads = 1024, kStackBytes = 1 << 16;
 enum Wait { kReady, kAtWarp, kAtBlock, kDone };
+enum Fault { kNoFault, kHung, kOverrun, kSplitWave };
 
 static jmp_buf scheduler, fibers[kMostThreads];
 static Wait waits[kMostThreads];
 static uint64_t posted[2][kMostThreads];
 static int turn[kMostThreads], started;
+static void* outermost[kMostThreads];          // the frame of each fiber's `fiber_main`
+static uintptr_t barriers[kMostThreads / 32];  // a hash of the calls that led each warp to its last
 static void (*entry)();
 static bool backwards;
 
@@ -46,7 +50,20 @@ inline void wait(Wait reason) {
   if (!_setjmp(fibers[threadIdx.x])) _longjmp(scheduler, 1);
 }
 
+// A frame starts with the address of its caller's frame, and then the address to return to.
+__attribute__((noinline)) static void wait_at_block() {
+  if (threadIdx.x % 32 == 0) {
+    uintptr_t calls = 0;
+    void** frame = static_cast<void**>(__builtin_frame_address(0));
+    for (; frame != outermost[threadIdx.x]; frame = static_cast<void**>(frame[0]))
+      calls = calls * 1000003 + uintptr_t(frame[1]);
+    barriers[threadIdx.x / 32] = calls;
+  }
+  wait(kAtBlock);
+}
+
 static void fiber_main() {
+  outermost[threadIdx.x] = __builtin_frame_address(0);
   while (true) {
     wait(kDone);
     entry();
@@ -79,19 +96,20 @@ static bool run_warp(int first) {
   }
 }
 
-static bool run_block(int threads) {
+static Fault run_block(int threads) {
   memset(turn, 0, sizeof(turn));
   while (true) {
     for (int w = 0; w < threads / 32; ++w)
-      if (!run_warp(32 * ordered(w, threads / 32))) return false;
+      if (!run_warp(32 * ordered(w, threads / 32))) return kHung;
     for (int t = 32; t < threads; t += 32)
-      if (waits[t] != waits[0]) return false;
-    if (waits[0] == kDone) return true;
+      if (waits[t] != waits[0]) return kHung;
+    if (waits[0] == kDone) return kNoFault;
+    for (int w = 1; w < threads / 32; w += 2)
+      if (barriers[w] != barriers[w - 1]) return kSplitWave;
   }
 }
 
-// Returns 0, or 1 if threads hung, or 2 if they wrote past their shared memory.
-static int launch(void (*kernel)(), int blocks, int threads, int shared_bytes) {
+static Fault launch(void (*kernel)(), int blocks, int threads, int shared_bytes) {
   for (; started < threads; ++started) start(started);
   entry = kernel;
   backwards = !backwards;
@@ -99,11 +117,11 @@ static int launch(void (*kernel)(), int blocks, int threads, int shared_bytes) {
   for (int b = 0; b < blocks; ++b) {
     blockIdx.x = ordered(b, blocks);
     memset(shared_memory, 0x5a, shared_bytes + 1024);
-    if (!run_block(threads)) return started = 0, 1;
+    if (Fault fault = run_block(threads)) return started = 0, fault;
     for (int i = 0; i < 1024; ++i)
-      if (shared_memory[shared_bytes + i] != 0x5a) return 2;
+      if (shared_memory[shared_bytes + i] != 0x5a) return kOverrun;
   }
-  return 0;
+  return kNoFault;
 }
 
 template <class To, class From>
@@ -155,7 +173,7 @@ inline T max(T a, T b) {
   return a < b ? b : a;
 }
 
-inline void __syncthreads() { emulator::wait(emulator::kAtBlock); }
+inline void __syncthreads() { emulator::wait_at_block(); }
 inline void __syncwarp() { emulator::wait(emulator::kAtWarp); }
 inline void __threadfence() {}
 

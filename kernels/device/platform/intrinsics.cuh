@@ -1,4 +1,4 @@
-// All the inline PTX. The test emulator replaces this file and no other.
+// All the inline PTX. hip.cuh and the test emulator replace this file and no other.
 
 #define INLINE __device__ __forceinline__
 #define NOINLINE __device__ __noinline__
