@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from decoding.hf import decoder_cache as decoders
-from decoding.hf.sampling import NO_TOKEN
 from decoding.params import SamplingParams
 from decoding.result import FinishReason
 
@@ -29,8 +28,6 @@ _NO_OUTCOME: _Outcome = (None, torch.empty(0), {})
 @dataclass
 class _Request:
     state: Any
-    params: SamplingParams
-    prompt: list[int]
     slot: int
     length: int
     """The tokens in the slot, with those that the host has not yet seen."""
@@ -63,13 +60,8 @@ class _Slots:
         sizes = self._sizes | {name: max(n, self._sizes.get(name, 0)) for name, n in needs.items()}
         new = decoders.build(old.capacity.vocab_size, old.device, sizes)
         self._drop_departed()
-        if requests := list(self._requests.values()):
-            new.setup(
-                [r.slot for r in requests],
-                [r.params for r in requests],
-                [r.prompt for r in requests],
-                [old.output_ids(r.slot) for r in requests],
-            )
+        slots = [request.slot for request in self._requests.values()]
+        new.restore(slots, old.export(slots))
         self._free += range(old.capacity.max_batch_size, new.capacity.max_batch_size)
         self.decoder, self._sizes = new, sizes
 
@@ -91,9 +83,8 @@ class _Slots:
             outputs.append(tokens[split:])
         self.decoder.setup(slots, params, prompts, outputs)
         del self._free[-len(states) :]
-        for state, its, prompt, slot in zip(states, params, prompts, slots, strict=True):
-            request = _Request(state, its, prompt, slot, state.position_offset)
-            self._requests[state.request_id] = request
+        for state, slot in zip(states, slots, strict=True):
+            self._requests[state.request_id] = _Request(state, slot, state.position_offset)
 
     def _is_current(self, state: Any) -> bool:
         """Whether a slot holds just this request's tokens. Preemption may discard one in flight."""
@@ -123,6 +114,12 @@ class _Slots:
                 longest = max(longest, request.length)
         self._make_room({"max_seq_len": longest + 1})  # a full slot would end its request
         return slots, errors
+
+    def failure(self, state: Any) -> Exception:
+        """Why a request has finished with `ERROR`, unless it has been preempted since."""
+        request = self._requests.get(state.request_id)
+        cause = self.decoder.error(request.slot) if request else None
+        return RuntimeError("no token could be chosen" + (f": {cause}" if cause else ""))
 
 
 class Sampler:
@@ -210,8 +207,10 @@ class Sampler:
             if self._processor.scheduler.active_requests.get(state.request_id) is not state:
                 continue  # it has ended or been preempted while this batch ran
             if state.request_id in errors or reason == FinishReason.ERROR:
-                cause = RuntimeError(f"no token could be chosen: {NO_TOKEN}")
-                self._fail(state, errors.get(state.request_id, cause))
+                assert self._slots is not None
+                with self._on_stream():
+                    error = errors.get(state.request_id) or self._slots.failure(state)
+                self._fail(state, error)
                 continue
             if reason != FinishReason.NONE:
                 state._new_tokens_limit = min(state._new_tokens_limit, state.generated_len() + 1)

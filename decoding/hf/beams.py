@@ -175,7 +175,7 @@ class BeamSearch:
                 input_ids, next_sequence_length=1 if call.config.use_cache else None, **model_kwargs
             )
             outputs = model(**inputs, return_dict=True)
-        refuse_failed(result.finish_reasons[:: call.config.num_beams], "prompts")
+        refuse_failed(self._decoder, result.finish_reasons, "prompts", call.config.num_beams)
         return self._output(self._best(), model_kwargs.get("encoder_outputs"), cache)
 
     def _best(self) -> list[tuple[int, Beam]]:

@@ -19,8 +19,6 @@ from decoding.layers.base import LayerFactory
 from decoding.params import SamplingParams
 from decoding.result import DecodeResult, FinishReason
 
-NO_TOKEN = "the logits hold a NaN, or the settings ban every token"
-
 
 class NoTokenError(RuntimeError):
     """Some rows have finished with `ERROR`."""
@@ -32,9 +30,15 @@ def run_all(processors: Sequence[Any], input_ids: Tensor, logits: Tensor) -> Ten
     return logits
 
 
-def refuse_failed(reasons: Tensor, what: str) -> None:
-    if failed := [row for row, why in enumerate(reasons.tolist()) if why == FinishReason.ERROR]:
-        raise NoTokenError(f"no token could be chosen for the {what} {failed}: {NO_TOKEN}")
+def refuse_failed(decoder: DynamicDecodeLayer, reasons: Tensor, what: str, width: int = 1) -> None:
+    """Name the requests that have failed, by their cause. Each has `width` slots, in order."""
+    failed: dict[str | None, list[int]] = {}
+    for number, reason in enumerate(reasons[::width].tolist()):
+        if reason == FinishReason.ERROR:
+            failed.setdefault(decoder.error(number * width), []).append(number)
+    if failed:
+        causes = (f"for the {what} {numbers}: {cause}" for cause, numbers in failed.items())
+        raise NoTokenError(f"no token could be chosen {'; '.join(causes)}")
 
 
 def _limits(call: Call) -> list[Any]:
@@ -124,8 +128,8 @@ class Sampling:
             **model_kwargs,
         )
         assert self._result is not None
+        refuse_failed(self._decoder, self._result.finish_reasons, "sequences")
         self._decoder.release(list(range(len(self._slots))))
-        refuse_failed(self._result.finish_reasons, "sequences")
         decoders.give_back(call.model, self._decoder, self._layers)
         if self._scores is None:
             return output
@@ -142,7 +146,7 @@ class Sampling:
             given = [p.model_copy(update={"fallback_id": 0}) for p in given]
         params, outputs = per_row(given, self._seeds, self._rows), None
         if self._result is not None:
-            outputs = [self._decoder.output_ids(slot) for slot in slots]
+            outputs = self._decoder.outputs(slots)
         model, shape, device = self._call.model, (len(slots), vocab), self._slots.device
         decoder = decoders.take(model, shape, device, params, self.max_length, self._layers)
         prompts = None

@@ -285,13 +285,14 @@ def test_an_assistant_and_a_direct_call_are_refused(backend):
 
 
 @devices
-def test_a_nan_is_an_error_that_names_its_row_and_spoils_no_later_call(backend):
+def test_a_nan_is_an_error_that_names_its_row_and_cause_and_spoils_no_later_call(backend):
     def poison(input_ids, scores):
-        scores[1, 8] = math.nan
+        scores[0], scores[1, 8] = -math.inf, math.nan
         return scores
 
     generator = Generator(backend)
-    with pytest.raises(RuntimeError, match=r"the sequences \[1\]: the logits hold a NaN"):
+    causes = r"sequences \[0\]: no token is left.*; for the sequences \[1\]: its logits hold a NaN$"
+    with pytest.raises(RuntimeError, match=causes):
         generator.ours(logits_processor=[poison])
     generator.assert_same()
 

@@ -199,7 +199,7 @@ def test_params_end_their_request_and_a_bad_one_fails_alone(backend, mode, model
     tokens = [result.generated_tokens for result in results]
     assert tokens == [[4] * 3, [4, 4], [4], [4, 4, 1], [], [4, 5], [], [4] * 8]
     assert [bool(result.error) for result in results] == [False] * 4 + [True] * 3 + [False]
-    assert "no token could be chosen" in results[5].error
+    assert "no token could be chosen: no token is left" in results[5].error
     assert "logit_bias holds the token id 61" in results[6].error
     assert tokens_of(later) == one_by_one(model, 8)[1:2]
 

@@ -101,5 +101,5 @@ def test_what_beams_cannot_honour_is_named(backend, settings, message):
 
 @devices
 def test_a_nan_is_an_error(backend):
-    with pytest.raises(RuntimeError, match=r"the prompts \[0, 1, 2\]: the logits hold a NaN"):
+    with pytest.raises(RuntimeError, match=r"the prompts \[0, 1, 2\]: its logits hold a NaN"):
         Generator(backend).ours(num_beams=2, logits_processor=[lambda ids, z: z * math.nan])

@@ -142,9 +142,9 @@ class Slots:
 
     def _grow(self, slots_used: int) -> None:
         # The decoder is asked, since under overlap `req.output_ids` lacks the last token.
-        for req, served in self.served.items():
-            if req not in self._outputs_to_set_up:
-                self._outputs_to_set_up[req] = self.decoder.output_ids(served.slot)
+        running = [req for req in self.served if req not in self._outputs_to_set_up]
+        outputs = self.decoder.outputs([self.served[req].slot for req in running])
+        self._outputs_to_set_up.update(zip(running, outputs, strict=True))
         self.decoder = self._build(1 << (slots_used - 1).bit_length())
 
 
