@@ -51,6 +51,7 @@ class Sampler:
         self._custom = stock.logits_processors[_BUILT_IN_PROCESSORS:]
         self._built_in = stock.logits_processors[:_BUILT_IN_PROCESSORS]
         self._built_in.append(stock.thinking_budget_state)
+        self._reporting = stock.sampling_states, stock.logprob_token_ids_state
         self._neutral = StockParams()
         # The ranks of one model admit the same requests in order, and so draw the same seeds.
         replica = config.parallel_config.data_parallel_index
@@ -60,6 +61,7 @@ class Sampler:
         self._columns = [NO_REPORT] * states.max_num_reqs
         self._new: dict[int, tuple[Plan, int]] = {}
         self._staged: dict[int, Any] = {}  # by id
+        self._untold: dict[int, Any] = {}  # by slot: requests that `_reporting` does not know yet
         self._tokens = states.all_token_ids.gpu.unbind()
         self._prompt_lengths = memoryview(states.prompt_len.np)
         self._prefill_lengths = memoryview(states.prefill_len.np)
@@ -84,10 +86,11 @@ class Sampler:
         elif slot in self.stock_edits:
             self._stage(self._built_in, slot, self._neutral)
             self.stock_edits.remove(slot)
-        # vLLM's drafters read these, and so does its code for log-probs.
-        if self._speculates or plan.columns != NO_REPORT or self._columns[slot] != NO_REPORT:
-            self._stage((self.sampling_states, self.stock.logprob_token_ids_state), slot, request)
-            self._columns[slot] = plan.columns
+        self._columns[slot] = plan.columns
+        if self._speculates:  # vLLM's drafters read these in each step
+            self._stage(self._reporting, slot, request)
+        else:
+            self._untold[slot] = request
 
     def _stage(self, parts: Iterable[Any], slot: int, request: Any) -> bool:
         """Tell parts of the stock sampler of a request. Return whether any will edit its logits."""
@@ -97,10 +100,13 @@ class Sampler:
             edits |= bool(part.add_request(slot, request))
         return edits
 
-    def apply_staged_writes(self) -> None:
+    def _apply_staged(self) -> None:
         for part in self._staged.values():
             part.apply_staged_writes()
         self._staged.clear()
+
+    def apply_staged_writes(self) -> None:
+        self._apply_staged()
         if not self._new:
             return
         slots = list(self._new)
@@ -175,6 +181,10 @@ class Sampler:
         return mode == "processed_logprobs" or not stock_edits
 
     def _stock_report(self, logits: Tensor, ids: Tensor, batch: Any) -> Any:
+        for slot, request in self._untold.items():
+            self._stage(self._reporting, slot, request)
+        self._untold.clear()
+        self._apply_staged()
         best, given = self.stock.get_logprobs_dims(batch.idx_mapping_np)
         return compute_topk_scores(
             logits,
