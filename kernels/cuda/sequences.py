@@ -57,6 +57,9 @@ class CudaSequences:
             max(capacity.max_rows, capacity.max_batch_size), torch.int32
         )
         self._slot_views: dict[int, Tensor] = {}
+        self._small_payload = kernels.scratch(_MAX_PUT, torch.int32)
+        self._put_args = _PUT_ARGS.bind()
+        self._put_bytes = memoryview(self._put_args.values).cast("B")
         self._admit_args = _CHANGE_ARGS.bind(
             **kernels.storage_fields,
             wide_slots=True,
@@ -73,15 +76,18 @@ class CudaSequences:
             kernels.launcher(SLOTS, name, torch.float32) for name in SLOTS.kernels
         )
 
+    def _store(self, address: int, words: bytes | bytearray) -> None:
+        """Write up to `_MAX_PUT` words of 4 bytes. They travel as the arguments of a launch."""
+        arguments = self._put_args
+        arguments.target, arguments.count = address, len(words) // 4
+        self._put_bytes[: len(words)] = words
+        self._put(1, arguments)
+
     def slot_tensor(self, slots: list[int]) -> Tensor:
         count = len(slots)
         for start in range(0, count, _MAX_PUT):
             part = array("i", slots[start : start + _MAX_PUT])
-            arguments = _PUT_ARGS.bind(
-                target=self._slot_buffer.data_ptr() + 4 * start, count=len(part)
-            )
-            ctypes.memmove(arguments.values, part.buffer_info()[0], 4 * len(part))
-            self._put(1, arguments)
+            self._store(self._slot_buffer.data_ptr() + 4 * start, part.tobytes())
         if count not in self._slot_views:
             self._slot_views[count] = self._slot_buffer[:count]
         return self._slot_views[count]
@@ -139,7 +145,11 @@ class CudaSequences:
             )
             head += state + parts
         head[:slots_at] = admissions
-        payload, tokens = self._send_with(head, rows.flat)
+        if len(head) <= 4 * _MAX_PUT and (not rows.bounds[-1] or rows.flat.device == self._device):
+            payload, tokens = self._small_payload, rows.flat.data_ptr()
+            self._store(payload.data_ptr(), head)  # a server's usual admission: one request
+        else:
+            payload, tokens = self._send_with(head, rows.flat)
         arguments, address = self._admit_args, payload.data_ptr()
         arguments.payload, arguments.slots = address, address + slots_at
         arguments.new_tokens, arguments.padded, arguments.change = tokens, rows.padded, change
