@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test test-lowest test-engines gpu-check lint bench clean
+.PHONY: demo test test-lowest test-engines check-hip gpu-check lint bench clean
 
 # Serve a queue of prompts with a real model. Pass flags as ARGS="--slots 8".
 demo: $(VENV)/.examples
@@ -22,6 +22,12 @@ test-lowest: $(VENV)/.dev $(VENV)/.lowest
 # Real vLLM and SGLang on the CPU, each in an environment of its own. ARGS="vllm" picks one.
 test-engines:
 	$(PYTHON) -m tests.engines.run $(ARGS)
+
+# The kernels for AMD, with no GPU. Needs micromamba and x86-64 Linux.
+check-hip: $(VENV)/.dev $(VENV)/.rocm
+	DECODING_TEST_HIPRTC=$(VENV)/rocm/lib/libhiprtc.so \
+	  DECODING_TEST_HIP_HEADERS=$(VENV)/rocm/triton/triton/backends/amd/include \
+	  OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 tests/hip $(ARGS)
 
 # Needs an NVIDIA GPU, and compute-sanitizer from the CUDA toolkit. Each line also runs by itself.
 gpu-check: $(VENV)/.dev
@@ -49,6 +55,13 @@ $(BIN)/pip:
 $(VENV)/.lowest: constraints-lowest.txt | $(BIN)/pip
 	rm -rf $(VENV)/lowest
 	$(BIN)/python -m pip install --target $(VENV)/lowest --requirement $<
+	touch $@
+
+# conda-forge's HIP comes without its headers. Triton's wheel carries them.
+$(VENV)/.rocm: | $(BIN)/pip
+	micromamba create --yes --prefix $(abspath $(VENV))/rocm --override-channels --channel conda-forge \
+	  hip-runtime-amd=6.3.3
+	$(BIN)/python -m pip install --no-deps --no-compile --target $(VENV)/rocm/triton triton==3.6.0
 	touch $@
 
 # The stamp is named after the extra that it installs.

@@ -11,7 +11,7 @@ from decoding.kernels.cuda.backend import CudaBackend
 from decoding.kernels.cuda.operators import CudaOperators
 from decoding.kernels.cuda.shards import CudaShard
 from decoding.kernels.interfaces import Backend, Ranks, TorchRules
-from decoding.kernels.jit import runtime
+from decoding.kernels.jit import hip_runtime, runtime
 from decoding.kernels.layout import Layout
 from decoding.kernels.operators import Operators
 from decoding.kernels.portable import operators as torch_operators
@@ -48,7 +48,7 @@ def _runtime(device: torch.device, name: str | None) -> runtime.Runtime | None:
         needs = "an NVIDIA GPU and a CUDA build of torch"
     elif name == "hip":
         if device.type == "cuda" and torch.version.hip:
-            raise NotImplementedError('the kernels do not run on AMD GPUs; use backend="torch"')
+            return hip_runtime.amd_gpu(device.index)
         needs = "an AMD GPU and a ROCm build of torch"
     else:
         raise ValueError(f"{source} must be one of {NAMES}, not {name!r}")

@@ -37,7 +37,6 @@ PreparedDraw = Callable[[Step[DecodeResult]], None]
 class CudaBackend:
     """Implements `Backend`. Nothing here synchronises."""
 
-    name = "cuda"
     fuses = never_waits = True
 
     def __init__(
@@ -56,7 +55,7 @@ class CudaBackend:
         self.verify = CudaVerifier(self.kernels).verify
         beams = CudaBeams(self.kernels)
         self.set_beams_aside, self.beam_step = beams.set_aside, beams.step
-        self.capturing = runtime.capturing
+        self.name, self.capturing = runtime.name, runtime.capturing
         self.rows_at_once = capacity.max_rows
         self.workspace_size = self.kernels.workspace_size
         self._prepared = Prepared()

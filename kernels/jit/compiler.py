@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from decoding.kernels.jit.program import INTRINSICS, named, read
 
 
 class CompileError(RuntimeError):
-    """NVRTC is missing, or has rejected a source."""
+    """The compiler is missing, or has rejected a source."""
 
 
 def cache_folder() -> Path:
@@ -65,8 +65,7 @@ def run_nvrtc(source: str, options: list[str]) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def with_intrinsics(source: str) -> str:
-    name = "platform/intrinsics.cuh"
+def with_intrinsics(source: str, name: str = "platform/intrinsics.cuh") -> str:
     return source.replace(INTRINSICS, named(name, read(name)), 1)
 
 
@@ -76,20 +75,24 @@ def options_for(capability: tuple[int, int]) -> list[str]:
 
 
 def compile_cached(source: str, capability: tuple[int, int], extra: Sequence[str] = ()) -> bytes:
-    """The machine code of a program's source.
+    """The machine code of a program's source."""
+    source, options = with_intrinsics(source), [*options_for(capability), *extra]
+    return cached(f"{nvrtc_version()}{options}{source}", lambda: run_nvrtc(source, options)[0])
+
+
+def cached(key: str, build: Callable[[], bytes]) -> bytes:
+    """The code that `build` gives, which `key` determines.
 
     An entry starts with a digest of its code, so that a damaged one is compiled again and never
     reaches the driver. Entries appear by renaming, so processes can share the folder. If it cannot
     be written, nothing is cached.
     """
-    source, options = with_intrinsics(source), [*options_for(capability), *extra]
-    key = hashlib.sha256(f"{nvrtc_version()}{options}{source}".encode()).hexdigest()
-    path = cache_folder() / f"{key}.bin"
+    path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.bin"
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if entry[:32] == hashlib.sha256(entry[32:]).digest():
             return entry[32:]
-    code, _ = run_nvrtc(source, options)
+    code = build()
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

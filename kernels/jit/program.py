@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -34,6 +34,19 @@ class Program(NamedTuple):
     source: str
     shared_bytes: int
     options: tuple[str, ...] = ()
+    leaner: Callable[[], "Program"] | None = None
+    """Gives the same kernels with less shared memory, and slower wide cuts."""
+
+    def within(self, limit: int) -> "Program":
+        """This program, for a GPU whose blocks have so many bytes of shared memory."""
+        if self.shared_bytes <= limit:
+            return self
+        if self.leaner:
+            return self.leaner().within(limit)
+        raise ValueError(
+            f"the kernels need {self.shared_bytes:,} bytes of shared memory for this vocabulary, "
+            f'and this GPU has {limit:,}; use backend="torch"'
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,6 +144,7 @@ def assemble(
     table_width: int,
     dtype: torch.dtype,
     from_probs: bool = False,
+    shortlist: int = _SHORTLIST_SIZE,
 ) -> Program:
     """The program of a file's kernels, with the hooks of those of `layers` that have any.
 
@@ -138,7 +152,7 @@ def assemble(
     """
     layers = sorted((layer for layer in layers if layer.struct), key=lambda layer: layer.stage)
     tiles = -(-table_width // (TILE * THREADS)) * THREADS
-    shortlist = _SHORTLIST_SIZE if tiles <= 2048 else 0  # wider rows have no room left for one
+    shortlist = shortlist if tiles <= 2048 else 0  # wider rows have no room left for one
     # `Shared` asserts that it fits.
     shared_bytes = 16384 + 2208 + layout.state_stride + 10 * tiles + 8 * shortlist
     constants = {
@@ -176,4 +190,6 @@ def assemble(
     # Each inlined copy of a user's edit must round alike.
     options = () if all(layer.built_in for layer in layers) else ("--fmad=false",)
     source = inline("generated/program.cu", generated, set())
-    return Program(source, shared_bytes + file.more_shared_bytes, options)
+    leaner = functools.partial(assemble, file, layout, layers, table_width, dtype, from_probs, 0)
+    shared_bytes += file.more_shared_bytes
+    return Program(source, shared_bytes, options, leaner if shortlist else None)

@@ -23,6 +23,8 @@ class Launcher(Protocol):
 class Runtime(Protocol):
     """Where kernels run: a GPU, or the emulator of the tests."""
 
+    name: str
+    """Of the back end."""
     multiprocessors: int
 
     def launcher(self, program: Program, kernel: str) -> Launcher: ...
@@ -33,14 +35,32 @@ class Runtime(Protocol):
     def capturing(self) -> bool: ...
 
 
+class TorchGpu:
+    """What torch does alike for the GPUs of both makers."""
+
+    index: int
+
+    def staging(self, size: int) -> Tensor:
+        # torch reuses a pinned block only after the copies from it have run.
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def capturing(self) -> bool:
+        if torch.cuda.current_device() == self.index:
+            return torch.cuda.is_current_stream_capturing()
+        with torch.cuda.device(self.index):
+            return torch.cuda.is_current_stream_capturing()
+
+
 def _checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
         raise RuntimeError(f"the CUDA driver failed with {result[0]!r}")
     return result[-1]
 
 
-class Gpu:
+class Gpu(TorchGpu):
     """One NVIDIA GPU, in the primary context that torch uses too."""
+
+    name = "cuda"
 
     def __init__(self, index: int) -> None:
         properties = torch.cuda.get_device_properties(index)
@@ -49,7 +69,7 @@ class Gpu:
         if self.capability < (8, 0):
             raise RuntimeError(
                 f"{properties.name} has compute capability {properties.major}.{properties.minor}, "
-                "and the kernels need 8.0 or later; use device='cpu'"
+                "and the kernels need 8.0 or later; use backend='torch'"
             )
         from cuda.bindings import driver
 
@@ -118,16 +138,6 @@ class Gpu:
                 _checked(result)
 
         return launch
-
-    def staging(self, size: int) -> Tensor:
-        # torch reuses a pinned block only after the copies from it have run.
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-
-    def capturing(self) -> bool:
-        if torch.cuda.current_device() == self.index:
-            return torch.cuda.is_current_stream_capturing()
-        with torch.cuda.device(self.index):
-            return torch.cuda.is_current_stream_capturing()
 
 
 @functools.cache

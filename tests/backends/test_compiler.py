@@ -11,12 +11,10 @@ import pytest
 import torch
 
 from decoding import DynamicDecodeLayer
-from decoding.bench.local_ranks import run_ranks
-from decoding.kernels.cuda import operator_programs
 from decoding.kernels.jit import compiler
 from decoding.kernels.protocol import Driver
 from decoding.layers import TopPSamplingLayer
-from tests.support.programs import programs_of
+from tests.support.programs import every_program, programs_of
 
 pytest.importorskip("cuda.bindings")
 
@@ -70,16 +68,7 @@ def test_the_step_on_probabilities_compiles_for_sm_120():
 
 
 def test_shared_memory_fits_every_gpu_at_the_largest_vocabulary():
-    sizes = {"max_batch_size": 1, "vocab_size": LARGEST_VOCABULARY, "device": "cpu"}
-
-    def load():
-        DynamicDecodeLayer(**sizes, max_beam_width=256).warmup(BF16)
-        run_ranks(1, lambda ranks: DynamicDecodeLayer(**sizes, process_group=ranks).warmup(BF16))
-
-    programs = core_programs(LARGEST_VOCABULARY, BF16) | programs_of(load)
-    for kernel in ("sample", "score"):
-        programs[kernel] = operator_programs.operator_program(kernel, LARGEST_VOCABULARY, BF16)
-    assert {"step", "verify", "select_beams", "shard_step"} <= set(programs)
+    programs = every_program(LARGEST_VOCABULARY, BF16)
     needed = {kernel: program.shared_bytes for kernel, program in programs.items()}
     assert max(needed.values()) <= LEAST_SHARED_MEMORY, needed
 

@@ -34,11 +34,20 @@ FAULTS = {
 }
 
 
-@functools.cache
-def build(source):
-    kernels = re.findall(r"^KERNEL (\w+)\(const (\w+) \w+\)", source, re.MULTILINE)
+def prelude(amd):
+    """What goes before a source. For AMD, the real platform/hip.cuh replaces the end of cuda.h."""
     text = Path(__file__).with_name("cuda.h").read_text()
-    text += source.replace(programs.INTRINSICS, "", 1)
+    if not amd:
+        return text
+    builtins = Path(__file__).with_name("amdgcn.h").read_text()
+    return text[: text.rindex("// platform/intrinsics.cuh")] + builtins
+
+
+@functools.cache
+def build(source, amd=False):
+    kernels = re.findall(r"^KERNEL (\w+)\(const (\w+) \w+\)", source, re.MULTILINE)
+    header = programs.read("platform/hip.cuh") if amd else ""
+    text = prelude(amd) + source.replace(programs.INTRINSICS, header, 1)
     text += "".join(f"EMULATE({name}, {arguments})\n" for name, arguments in kernels)
     key = hashlib.sha256(f"{FLAGS}{text}".encode()).hexdigest()
     path = cache_folder() / "emulator" / f"{key}.so"

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 import sys
 from unittest import mock
 
@@ -11,10 +10,11 @@ import torch
 from decoding import DynamicDecodeLayer, FinishReason, SamplingParams, ops
 from decoding.bench.local_ranks import run_ranks
 from decoding.kernels.cuda import operators as cuda_operators
-from decoding.kernels.jit import program, runtime
+from decoding.kernels.jit import runtime
 from decoding.layers import MinPLayer, TopPSamplingLayer
 from tests import emulator
 from tests.gpu_checks import parser_for
+from tests.support.programs import all_kernels
 from tests.support.rows import LARGE, SMALL, make_rows, pack_bitmask
 
 BF16 = torch.bfloat16
@@ -217,11 +217,6 @@ SCENARIOS = (
     wide_score,
     shards,
 )
-
-
-def all_kernels():
-    sources = (path.read_text() for path in program.DEVICE_FOLDER.rglob("*.cu"))
-    return {name for text in sources for name in re.findall(r"^KERNEL (\w+)", text, re.MULTILINE)}
 
 
 @contextlib.contextmanager

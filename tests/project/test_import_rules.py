@@ -143,7 +143,7 @@ def test_only_the_platform_has_assembly_and_warp_intrinsics():
     found = {
         name for name, code in device_files() if re.search(r"\basm\b|__\w+_sync\b|__syncwarp", code)
     }
-    assert found == {"platform/intrinsics.cuh", "platform/warp.cuh"}
+    assert found == {"platform/intrinsics.cuh", "platform/hip.cuh", "platform/warp.cuh"}
 
 
 def test_only_a_layer_or_a_kernel_that_owns_it_reads_its_state():
