@@ -39,7 +39,7 @@ def _used_bytes(decoder: DynamicDecodeLayer, tokens: int) -> int:
 
 
 def _measure(
-    bench: Bench, batch: int, params: SamplingParams, tokens: int, seeded: bool, host: bool = False
+    bench: Bench, batch: int, params: SamplingParams, tokens: int, seeded: bool, host: bool
 ) -> Figure:
     """Each fork has a source of its own, so that none finds its bytes in a cache."""
     decoder = DynamicDecodeLayer(2 * batch, bench.vocab, device=bench.device)
@@ -65,12 +65,13 @@ def _measure(
 def forks(bench: Bench) -> Iterator[Case]:
     """Forks of short and long requests, with and without a table as wide as the vocabulary."""
     for batch in (batch for batch in bench.batches if batch <= max(_GOALS)):
-        for name, *settings in (
-            ("fork, 1,000 tokens", _PLAIN, 1000, False),
-            ("fork, 1,000 tokens, with seeds", _PLAIN, 1000, True),
-            ("fork, 8,000 tokens", _PLAIN, 8000, False),
-            ("fork, 1,000 tokens and a penalty", _PENALISED, 1000, False),
+        for name, params, tokens, seeded, host in (
+            ("fork, 1,000 tokens", _PLAIN, 1000, False, False),
+            ("fork, 1,000 tokens, with seeds", _PLAIN, 1000, True, False),
+            ("fork, 8,000 tokens", _PLAIN, 8000, False, False),
+            ("fork, 1,000 tokens and a penalty", _PENALISED, 1000, False, False),
             ("fork on the host, 1,000 tokens", _PLAIN, 1000, False, True),
             ("fork on the host, 8,000 tokens", _PLAIN, 8000, False, True),
         ):
-            yield Case(name, functools.partial(_measure, bench, batch, *settings), batch)
+            measure = functools.partial(_measure, bench, batch, params, tokens, seeded, host)
+            yield Case(name, measure, batch)

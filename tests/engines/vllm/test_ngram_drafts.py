@@ -12,6 +12,8 @@ from tests.engines.vllm.engine import CAPITAL, COUNT, END, LONG, PROCESSOR, gree
 def engine():
     speculation = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
     with start(speculative_config=speculation, logits_processors=[PROCESSOR]) as engine:
+        engine.call("warm_up_as_on_a_gpu")
+        engine.call("take_seen")
         yield engine
 
 

@@ -24,6 +24,14 @@ def test_one_line_says_what_was_taken_over(engine):
     assert engine.said("took over sampling on cpu") == len(engine.log) == 1
 
 
+def test_the_warm_up_of_a_gpu_says_nothing_and_leaves_no_trace(engine):
+    requests = [(CAPITAL, greedy(max_tokens=2, logit_bias={0: 50}))]  # the warm-up bans id 0
+    engine.call("warm_up_as_on_a_gpu")
+    assert engine.call("take_seen")[0]["drawn"]
+    assert engine.tokens(requests) == [[0, 0]]
+    assert len(engine.log) == 1
+
+
 def test_penalties_and_bias_give_the_stock_tokens(engine):
     (lyon,) = engine.ids(" Lyon")
     requests = [

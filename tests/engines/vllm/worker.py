@@ -1,11 +1,13 @@
 """vLLM's CPU worker, with methods through which the tests look inside it."""
 
 import collections
+from unittest import mock
 
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker  # before the others: it patches them for a CPU
 
 # isort: split
+from vllm.v1.worker.gpu import model_runner, warmup
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from tests.engines.vllm import cpu_ops
@@ -50,6 +52,15 @@ class Worker(CPUWorker):
 
         decoder.setup = watched_setup
         decoder.forward, decoder.verify = watched_forward, watched_verify
+
+    def warm_up_as_on_a_gpu(self):
+        """The made-up requests with which only a GPU's worker starts."""
+        runner = self.model_runner
+        hidden = torch.ones(runner.max_num_reqs, self.model_config.get_hidden_size())
+        with mock.patch.object(model_runner, "current_platform") as platform:
+            platform.is_cpu.return_value = False
+            runner._dummy_sampler_run(hidden.to(self.model_config.dtype))
+        warmup.warmup_kernels(runner, self.execute_model, self.sample_tokens)
 
     def take_seen(self):
         seen = dict(self.seen)
