@@ -29,7 +29,7 @@ def _fits_a_sum(value: float) -> float:
 
 
 _Sum = Annotated[float, AfterValidator(_fits_a_sum)]
-_Id = Annotated[int, Field(strict=True)]
+_Integer = Annotated[int, Field(strict=True)]
 
 
 class RequestState(BaseModel, Generic[Params]):
@@ -41,15 +41,15 @@ class RequestState(BaseModel, Generic[Params]):
 
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings")
 
-    version: int
+    version: _Integer
     """Of this format."""
-    vocab_size: int
+    vocab_size: _Integer
     params: SerializeAsAny[Params]
-    seed: int = Field(ge=-(2**63), le=2**64 - 1)
+    seed: _Integer = Field(ge=-(2**63), le=2**64 - 1)
     """The one in use, whatever `params` says."""
-    prompt: tuple[_Id, ...] = Field(repr=False, fail_fast=True)
+    prompt: tuple[_Integer, ...] = Field(repr=False, fail_fast=True)
     """-1 is a placeholder."""
-    output: tuple[_Id, ...] = Field(repr=False, fail_fast=True)
+    output: tuple[_Integer, ...] = Field(repr=False, fail_fast=True)
     cum_log_prob: _Sum
     earlier_sums: tuple[_Sum, ...] = Field(repr=False, fail_fast=True)
     """For `rewind`: what `cum_log_prob` was before each of the output's last so many tokens."""
@@ -57,15 +57,24 @@ class RequestState(BaseModel, Generic[Params]):
     error: str | None
     """With `ERROR`, a name for the cause, such as "nan_logits"."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle cannot find `RequestState[MyParams]` by its name, and names `MyParams` anyway."""
+        cls = self.__pydantic_generic_metadata__["origin"] or type(self)
+        return cls.model_validate, (dict(self),)
+
     @model_validator(mode="before")
     @classmethod
-    def _check_version(cls, data: Any) -> Any:
-        """First of all, as another version's fields need not be these."""
-        if isinstance(data, Mapping) and (version := data.get("version", VERSION)) != VERSION:
+    def _check_format(cls, data: Any) -> Any:
+        """The version comes first, as another version's fields need not be these."""
+        if not isinstance(data, Mapping):
+            return data
+        if (version := data.get("version", VERSION)) != VERSION:
             raise ValueError(
                 f"this state has the format version {version!r:.20}, and this release reads "
                 f"version {VERSION}; a later version needs a later release"
             )
+        if unknown := [name for name in data if name not in cls.model_fields]:
+            raise ValueError(f"a state has no fields {unknown!r:.200}")
         return data
 
     @field_validator("params", mode="before")
@@ -75,7 +84,8 @@ class RequestState(BaseModel, Generic[Params]):
         if unknown := [name for name in names if name not in SamplingParams.model_fields]:
             raise ValueError(
                 f"SamplingParams has no {unknown!r:.200}; if those are fields of your own "
-                "subclass, read this state with RequestState[YourParams]"
+                "subclass, read this state with RequestState[YourParams]; if they are a later "
+                "release's, read it with that"
             )
         return params
 

@@ -76,7 +76,7 @@ def test_the_caller_names_the_class_of_its_own_parameters(backend):
     with pytest.raises(ValueError, match=r"fatigue.*RequestState\[YourParams\]"):
         through_json(states)
     (state,) = through_json(states, RequestState[Params])
-    assert state.params == states[0].params
+    assert state == states[0] == pickle.loads(pickle.dumps(state))
     decoder.restore([1], [state])
     assert run(backend, decoder, [1], 3) == run(backend, decoder, [0], 3)
 
@@ -97,6 +97,7 @@ DAMAGE = [
     ({"earlier_sums": [0, 0, 0]}, "3 sums for 2 tokens"),
     ({"cum_log_prob": 1e39}, "float32"),
     ({"seed": 2**64}, "seed"),
+    ({"seed": True}, "seed"),
     ({"finish_reason": 7}, "finish_reason"),
     ({"finish_reason": 4}, "error must be one of"),
     ({"error": "nan_logits"}, "error must be one of"),
@@ -114,6 +115,12 @@ MISFITS = [
 def test_damaged_json_is_refused_with_the_cause(state, change, message):
     with pytest.raises(ValueError, match=message):
         RequestState.model_validate_json(json.dumps(state.model_dump(mode="json") | change))
+
+
+def test_many_unknown_fields_get_one_short_message(state):
+    with pytest.raises(ValueError, match="a state has no fields") as caught:
+        RequestState.model_validate(dict(state) | dict.fromkeys(map(str, range(5000))))
+    assert len(str(caught.value)) < 1000
 
 
 def test_no_field_may_be_missing(state):
