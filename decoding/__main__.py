@@ -11,6 +11,8 @@ from collections.abc import Callable
 import torch
 
 from decoding import DynamicDecodeLayer, SamplingParams
+from decoding.check import check
+from decoding.check.inputs import Sizes
 from decoding.kernels.jit import compiler
 
 __all__: list[str] = []
@@ -52,10 +54,8 @@ def _device(name: str) -> str:
     if device.type != "cuda":
         return f"{device}, {torch.get_num_threads()} CPU threads"
     gpu = torch.cuda.get_device_properties(device)
-    return (
-        f"{device}, {gpu.name}, compute capability {gpu.major}.{gpu.minor}, "
-        f"{gpu.total_memory / 2**30:.0f} GiB"
-    )
+    kind = gpu.gcnArchName if torch.version.hip else f"compute capability {gpu.major}.{gpu.minor}"
+    return f"{device}, {gpu.name}, {kind}, {gpu.total_memory / 2**30:.0f} GiB"
 
 
 def _cache() -> str:
@@ -81,10 +81,17 @@ def _step(device: str) -> str:
 
 
 def main(argv: list[str] | None = None) -> int:
-    """Run the command line; the exit status is 1 if the step failed."""
+    """Run the command line; the exit status is 1 if the step or a check failed."""
     parser = argparse.ArgumentParser(prog="python -m decoding", description=__doc__)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    device = parser.parse_args(argv).device
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    parser.add_argument("--device", default=str(accelerator or "cpu"))
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="in place of the one step, test each back end of the device against the CPU",
+    )
+    arguments = parser.parse_args(argv)
+    device = arguments.device
     _show("python", f"{platform.python_version()} on {platform.platform()}")
     for package in _PACKAGES:
         _show(package, _version(package))
@@ -92,6 +99,8 @@ def main(argv: list[str] | None = None) -> int:
     _show("NVRTC", _nvrtc())
     _show_attempt("kernel cache", _cache)
     works = _show_attempt("device", lambda: _device(device))
+    if works and arguments.check:
+        return int(not check(torch.empty(0, device=device).device, Sizes()))
     return int(not (works and _show_attempt("one step", lambda: _step(device))))
 
 

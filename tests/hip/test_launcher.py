@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from decoding import DynamicDecodeLayer
+from decoding.check.inputs import Sizes
 from decoding.kernels import backends
 from decoding.kernels.jit import hip_runtime, runtime
 from decoding.kernels.jit.hip_runtime import AmdGpu
@@ -17,6 +18,7 @@ from decoding.kernels.jit.hiprtc import SHARED_BYTES, Hiprtc
 from decoding.kernels.jit.program import INTRINSICS, THREADS, Program
 from decoding.kernels.layout import Struct
 from tests import emulator
+from tests.support.self_check import check_on
 
 STREAM = 0x7F12_3456_7890  # too long for an int
 ARGS = Struct("Args", out="P", add="q")
@@ -112,3 +114,9 @@ def test_a_vocabulary_that_is_too_large_is_refused_by_the_constructor(amd):
     patched = mock.patch.object(runtime, "runtime_for", lambda device: amd)
     with patched, pytest.raises(ValueError, match="shared memory for this vocabulary"):
         DynamicDecodeLayer(1, 2**21, device="cpu")
+
+
+def test_the_users_check_passes(amd, capsys):
+    """The rows are long enough for a shortlist, and for several blocks each."""
+    assert check_on(amd, Sizes(20_011, torch.bfloat16, draws=256, timed_rows=()))
+    assert "hip    features       ok" in capsys.readouterr().out

@@ -12,7 +12,9 @@ from tests.support.examples import ROOT
 
 # A module may import those of its own part, and of the parts on later lines.
 PARTS = [
-    ["bench", "__main__"],
+    ["__main__"],
+    ["check"],
+    ["bench"],
     ["hf", "engines", "flashinfer"],
     [""],  # the package's own names
     ["decoder", "ops", "stop_strings"],
