@@ -41,9 +41,10 @@ def table(subjects: list[Subject]) -> Iterator[list[Any]]:
     """A heading, and then microseconds of wall time. The subjects share a device."""
     device, sizes = subjects[0].device, subjects[0].sizes
     yield ["one step, µs", "rows", *(each.backend for each in subjects), "plain sort"]
-    for rows in sizes.timed_rows:
+    for most in sizes.timed_rows:
         # A sweep of several steps hides the wait for an accelerator after the last.
-        buffers = [inputs.logits(sizes, rows, 0).to(device)] * (1 if device.type == "cpu" else 8)
+        rows, sweep = (min(most, 8), 1) if device.type == "cpu" else (most, 8)
+        buffers = [inputs.logits(sizes, rows, 0).to(device)] * sweep
         for name, params in _WORKLOADS.items():
             steps = [*(_ours(each, params, rows) for each in subjects), _plain_sort(params)]
             times = (WallClock(device).step_us(step, buffers) for step in steps)

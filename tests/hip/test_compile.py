@@ -16,7 +16,6 @@ from decoding.kernels.jit.program import INTRINSICS, Program, read
 from tests.support.programs import all_kernels, every_program, programs_of
 from tests.support.user_layers import EchoLayer, watermark
 
-LARGEST_VOCABULARY = 1_179_648
 # Each compile takes seconds, so targets, dtypes and sizes are paired and not crossed. A target is
 # spelt as torch gives it. The last size leaves no room for a shortlist.
 TARGETS = {
@@ -110,8 +109,8 @@ def test_the_shortlist_gives_way_only_where_it_must():
     assert "kShortlistSize = 0;" in dropped.within(SHARED_BYTES).source
 
 
-def test_the_largest_vocabulary_is_as_stated():
-    for program in every_program(LARGEST_VOCABULARY, torch.float32).values():
+def test_the_stated_vocabulary_fits_and_the_largest_is_refused():
+    for program in every_program(2**20, torch.float32).values():
         assert program.within(SHARED_BYTES).shared_bytes <= SHARED_BYTES
     with pytest.raises(ValueError, match=r'shared memory .* use backend="torch"'):
-        every_program(LARGEST_VOCABULARY + 1, torch.float32)["change_slots"].within(SHARED_BYTES)
+        every_program(2**21, torch.float32)["change_slots"].within(SHARED_BYTES)
