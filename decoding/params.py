@@ -43,6 +43,10 @@ def _one_or_many(value: Any) -> Any:
     return (value,) if isinstance(value, int) else () if value is None else value
 
 
+def _pairs(value: Any) -> Any:
+    return _listed(list(value.items()) if isinstance(value, Mapping) else value)
+
+
 def _fields(defaults: Any) -> dict[str, Any]:
     return dict(vars(defaults) if isinstance(defaults, BaseModel) else defaults or ())
 
@@ -78,6 +82,7 @@ TokenIds = Annotated[tuple[Count, ...], LIST, BeforeValidator(_one_or_many)]
 Word = Annotated[tuple[Count, ...], LIST, BeforeValidator(_listed), Field(min_length=1)]
 Words = Annotated[tuple[Word, ...], LIST, BeforeValidator(_listed)]
 SparseBias = Annotated[dict[Count, Bias], DICT, WrapValidator(_without_long_keys)]
+SequenceBias = Annotated[tuple[tuple[Word, Bias], ...], LIST, BeforeValidator(_pairs)]
 DenseBias = Annotated[tuple[Bias, ...], LIST, BeforeValidator(_listed)]
 Scope = Literal["sequence", "output"]
 
@@ -92,11 +97,13 @@ class SamplingParams(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings")
 
     logit_bias: SparseBias | None = None
+    sequence_bias: SequenceBias = ()
     embedding_bias: DenseBias | None = Field(default=None, repr=False)
 
     repetition_penalty: Annotated[Finite, Field(gt=0)] = 1.0
     presence_penalty: Finite = 0.0
     frequency_penalty: Finite = 0.0
+    penalty_window: Count | None = None
     penalize_prompt: bool = False
     repetition_scope: Scope = "sequence"
     reverse_penalties: bool = False
@@ -109,16 +116,25 @@ class SamplingParams(BaseModel):
 
     min_tokens: Count = 0
     min_tokens_ids: TokenIds = ()
+    begin_suppress_tokens: TokenIds = ()
     bad_words: Words = ()
     bad_words_scope: Scope = "sequence"
     no_repeat_ngram_size: Count = 0
     allowed_ids: Annotated[TokenIds, Field(min_length=1)] | None = Field(default=None, repr=False)
+
     thinking_budget: Count | None = None
     thinking_start: TokenIds = ()
     thinking_end: TokenIds = ()
+    thinking_message: TokenIds = ()
+    forced_bos_token_id: Count | None = None
+    forced_eos_token_id: TokenIds = ()
 
     top_n_sigma: Annotated[Finite, Field(ge=0)] = 0.0
     temperature: Annotated[Finite, Field(ge=0)] = 1.0
+    dynatemp_range: Annotated[Finite, Field(ge=0)] = 0.0
+    dynatemp_exponent: Annotated[Finite, Field(ge=0)] = 1.0
+    temperature_last: bool = False
+    top_h: PositiveFraction | None = None
     min_p: Fraction = 0.0
     min_p_last: bool = False
     top_k: Annotated[int, Field(ge=-1)] = 0
@@ -150,6 +166,7 @@ class SamplingParams(BaseModel):
     length_penalty: Finite = 1.0
     early_stopping: bool | Literal["never"] = False
     beam_diversity_rate: Finite = 0.0
+    renormalize_logits: bool = False
     n_best: Annotated[Count, Field(ge=1)] = 1
 
     @model_validator(mode="before")

@@ -43,15 +43,16 @@ class Stage(IntEnum):
     PENALTY = 0
     EDIT = 1
     MASK = 2
-    TEMPERATURE = 3
-    EARLY_FILTER = 4
-    DRAW = 5
-    LATE_FILTER = 6
-    FINISH = 7
-    REPORT = 8
+    FORCE = 3
+    TEMPERATURE = 4
+    EARLY_FILTER = 5
+    DRAW = 6
+    LATE_FILTER = 7
+    FINISH = 8
+    REPORT = 9
 
 
-EDITING = Stage.PENALTY, Stage.EDIT, Stage.MASK
+EDITING = Stage.PENALTY, Stage.EDIT, Stage.MASK, Stage.FORCE
 DRAWING = Stage.DRAW, Stage.LATE_FILTER, Stage.REPORT
 
 

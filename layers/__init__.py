@@ -16,6 +16,7 @@ from decoding.layers.stop_criteria import StopCriteriaLayer
 from decoding.layers.stop_words import StopWordsLayer
 from decoding.layers.thinking_budget import ThinkingBudgetLayer
 from decoding.layers.token_bitmask import TokenBitmaskLayer
+from decoding.layers.top_h import TopHLayer
 from decoding.layers.top_k import TopKSamplingLayer
 from decoding.layers.top_n_sigma import TopNSigmaLayer
 from decoding.layers.top_p import TopPSamplingLayer
@@ -40,6 +41,7 @@ __all__ = [
     "ThinkingBudgetLayer",
     "TokenBitmaskLayer",
     "TokenChange",
+    "TopHLayer",
     "TopKSamplingLayer",
     "TopNSigmaLayer",
     "TopPSamplingLayer",

@@ -1,12 +1,13 @@
 """Words that must not appear."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.rules import ban_
 from decoding.kernels.protocol import Stage
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
-from decoding.layers.core.words import WordTables, pack_words
+from decoding.layers.core.words import Words, pack_words
 from decoding.params import SamplingParams
 
 
@@ -40,9 +41,7 @@ class BadWordsLayer(BaseSamplingLayer):
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
         storage = self._slots.storage
-        words = WordTables(storage, self.state, slots)
-        every = torch.arange(len(words.rows), device=self.device)
-        owners = slots[words.rows]
-        banned = words.led_up_to(every, storage.core.length[owners])
-        banned &= ~self.state.in_output[owners] | (words.lengths - 1 <= storage.generated(owners))
-        ban_(logits, words.rows[banned], words.last[banned])
+        words = Words.of(storage, self.state, slots)
+        first = storage.core.prompt_length[slots, None] * self.state.in_output[slots, None]
+        ceilings = torch.where(words.led_up_to(first), -math.inf, math.inf)
+        logits.scatter_reduce_(1, words.last, ceilings, "amin")

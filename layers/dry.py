@@ -1,33 +1,16 @@
 """DRY, the penalty on repeating earlier text."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.rules import distinct_placeholders
-from decoding.kernels.protocol import TILE, Stage
+from decoding.kernels.protocol import TILE, Stage, TokenChange
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
-from decoding.layers.core.words import WordTables, pack_words
+from decoding.layers.core.bounds import bound, may, on_host
+from decoding.layers.core.substrings import repeats
+from decoding.layers.core.words import FEW, Words, pack_words
 from decoding.params import FLOAT32_MAX, SamplingParams
-
-
-def _runs(backwards: Tensor) -> Iterator[tuple[int, int]]:
-    """Each distance d > 0 at which the tokens start to repeat, and how many equal those d later.
-
-    This takes linear time: inside a known repeat, the runs are those at the start again.
-    """
-    tokens, runs = backwards.tolist(), [0] * len(backwards)
-    left = right = 0  # of the repeat that reaches furthest
-    for d in (backwards == backwards[0]).nonzero()[1:, 0].tolist():
-        run = min(runs[d - left], right - d) if d < right else 0
-        while d + run < len(tokens) and tokens[run] == tokens[d + run]:
-            run += 1
-        if d + run > right:
-            left, right = d, d + run
-        runs[d] = run
-        yield d, run
 
 
 class DryLayer(BaseSamplingLayer):
@@ -79,32 +62,55 @@ class DryLayer(BaseSamplingLayer):
             **pack_words(params.dry_breakers, "dry_breakers", capacity),
         }
 
-    def _repeats(self, slot: Tensor) -> dict[int, int]:
-        """For one slot `[1]`: each token to penalise, and the length of the repeat before it."""
-        state, storage = self.state, self._slots.storage
-        length, allowed = int(storage.core.length[slot]), int(state.allowed[slot])
-        first, limit = max(length - int(state.window[slot]), 0), int(state.longest[slot])
-        spared = set()
-        if state.count[slot]:
-            breakers = WordTables(storage, state, slot)
-            ends = torch.arange(first + 1, length + 1, device=self.device)
-            _, columns, starts = breakers.find(ends[None])
-            if len(starts) and (latest := starts.max()) >= first:
-                limit = min(limit, length - int(ends[columns[starts == latest].max()]))
-            spared = set(breakers.last[breakers.lengths == 1].tolist())
-        repeats: dict[int, int] = {}
-        if length and limit >= allowed:
-            backwards = distinct_placeholders(storage.tokens[int(slot), first:length].flip(0))
-            tokens = backwards.tolist()
-            for distance, run in _runs(backwards):
-                if run >= allowed and (token := tokens[distance - 1]) >= 0 and token not in spared:
-                    repeats[token] = max(repeats.get(token, 0), min(run, limit))
-        return repeats
+    def _backwards(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Where each window starts, and its tokens from the last to the first, followed by -1."""
+        storage = self._slots.storage
+        lengths = storage.core.length[slots, None]
+        sizes = lengths.minimum(self.state.window[slots, None])
+        steps = torch.arange(bound(sizes, self.capacity.max_dry_window), device=self.device)
+        positions = torch.where(steps < sizes, lengths - 1 - steps, -1)
+        return lengths - sizes, storage.tokens_at(slots, positions)
+
+    def observe(self, change: TokenChange) -> None:
+        """Keep `runs` and `breaker` as dry.cuh does."""
+        storage, state, slots = self._slots.storage, self.state, change.slots
+        first, backwards = self._backwards(slots)
+        lengths, longest = storage.core.length[slots, None].long(), state.longest[slots, None]
+        added, width = change.tokens.shape[1], backwards.shape[1]
+        afresh = change.prompt or change.taken_back or added > FEW
+        if change.prompt or change.taken_back or added != 1:
+            runs = repeats(backwards, longest, width)
+        else:
+            steps = torch.arange(width, device=self.device)
+            before = self._runs(slots, width) * (steps < change.start[:, None])
+            after = ((before + 1) * (backwards == backwards[:, :1])).minimum(longest)
+            runs = torch.where(change.tokens >= 0, after.minimum(lengths - first - steps), before)
+        state.runs[slots, :width] = runs.to(state.runs.dtype)
+        if may(state.count[slots]):
+            breakers = Words.of(storage, state, slots)
+            latest = breakers.latest(first, lengths, max(width, FEW + 1) if afresh else added or 1)
+            state.breaker[slots] = latest[:, 0].maximum(state.breaker[slots] * (not afresh))
+
+    def _runs(self, slots: Tensor, width: int) -> Tensor:
+        runs = self.state.runs[slots, :width]
+        return runs.int() & 0xFFFF if runs.dtype is torch.int16 else runs
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
-        state = self.state
-        for row, slot in zip(logits, slots.split(1), strict=True):
-            if repeats := self._repeats(slot):
-                ids, lengths = torch.tensor(list(repeats.items()), device=self.device).unbind(1)
-                growth = state.base[slot].double() ** (lengths - state.allowed[slot])
-                row[ids] -= (state.multiplier[slot] * growth).clamp(max=FLOAT32_MAX).float()
+        storage, state = self._slots.storage, self.state
+        first, backwards = self._backwards(slots)
+        breaker, lengths = state.breaker[slots, None], storage.core.length[slots, None]
+        limit = lengths - (breaker & 0xFFFFFFFF) * (breaker >> 32 >= first)
+        steps = self._runs(slots, backwards.shape[1]).minimum(limit) - state.allowed[slots, None]
+        # The run at distance d would be extended by the token at distance d - 1.
+        tokens, steps = backwards[:, :-1], steps[:, 1:]
+        extends = (steps >= 0) & (tokens >= 0) & (backwards[:, 1:] >= 0)
+        if not may(extends):
+            return
+        base = state.base[slots, None].to(torch.float64 if on_host(logits) else torch.float32)
+        fines = state.multiplier[slots, None] * (base ** steps.clamp(min=0)).clamp(max=FLOAT32_MAX)
+        fines, tokens = (fines.clamp(max=FLOAT32_MAX) * extends).float(), tokens.clamp(min=0)
+        breakers = Words.of(storage, state, slots)
+        spared = breakers.tails & (breakers.depths == 0)
+        floors = logits.gather(1, breakers.tokens).masked_fill_(~spared, -math.inf)
+        logits.scatter_reduce_(1, tokens, logits.gather(1, tokens) - fines, "amin")
+        logits.scatter_reduce_(1, breakers.tokens, floors, "amax")

@@ -7,9 +7,11 @@ from decoding.layers.bad_words import BadWordsLayer
 from decoding.layers.base import LayerFactory
 from decoding.layers.bias import LateLogitBiasLayer, bias_layers
 from decoding.layers.dry import DryLayer
+from decoding.layers.dynamic_temperature import DynamicTemperatureLayer, LateTemperatureLayer
 from decoding.layers.epsilon_cutoff import EpsilonCutoffLayer
 from decoding.layers.eta_cutoff import EtaCutoffLayer
 from decoding.layers.fallback import FallbackLayer
+from decoding.layers.forced_tokens import ForcedTokensLayer
 from decoding.layers.min_p import LateMinPLayer, MinPLayer
 from decoding.layers.min_tokens import MinTokensLayer
 from decoding.layers.no_repeat_ngram import NoRepeatNgramLayer
@@ -20,6 +22,7 @@ from decoding.layers.stop_words import StopWordsLayer
 from decoding.layers.temperature import TemperatureLayer
 from decoding.layers.thinking_budget import ThinkingBudgetLayer
 from decoding.layers.token_bitmask import TokenBitmaskLayer
+from decoding.layers.top_h import TopHLayer
 from decoding.layers.top_k import TopKSamplingLayer
 from decoding.layers.top_n_sigma import TopNSigmaLayer
 from decoding.layers.top_p import TopPSamplingLayer
@@ -38,10 +41,13 @@ def default_layers(capacity: Capacity) -> list[LayerFactory]:
         BadWordsLayer,
         NoRepeatNgramLayer,
         AllowedIdsLayer,
-        ThinkingBudgetLayer,
         TokenBitmaskLayer,
+        ThinkingBudgetLayer,
+        ForcedTokensLayer,
         TemperatureLayer,
         TopNSigmaLayer,
+        DynamicTemperatureLayer,
+        TopHLayer,
         MinPLayer,
         TopKSamplingLayer,
         TopPSamplingLayer,
@@ -50,6 +56,7 @@ def default_layers(capacity: Capacity) -> list[LayerFactory]:
         EpsilonCutoffLayer,
         EtaCutoffLayer,
         XtcLayer,
+        LateTemperatureLayer,
         StopCriteriaLayer,
         StopWordsLayer,
         FallbackLayer,

@@ -1,11 +1,14 @@
 """The ban on repeated n-grams."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.rules import ban_, distinct_placeholders
 from decoding.kernels.protocol import Stage
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
+from decoding.layers.core.bounds import bound, largest
+from decoding.layers.core.substrings import repeats
 from decoding.params import SamplingParams
 
 
@@ -27,17 +30,13 @@ class NoRepeatNgramLayer(BaseSamplingLayer):
         return {"size": params.no_repeat_ngram_size, "marks": -1}
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
-        storage = self._slots.storage
-        lengths, context = storage.core.length[slots], self.state.size[slots] - 1
-        tokens = distinct_placeholders(storage.tokens[slots, : int(lengths.max())])
-        steps = torch.arange(tokens.shape[1], device=self.device)
-        candidates = (steps >= context[:, None]) & (steps < lengths[:, None]) & (tokens >= 0)
-        follows_last = tokens.roll(1, 1) == storage.core.last_token[slots, None]
-        rows, places = (candidates & (follows_last | (context[:, None] == 0))).nonzero().unbind(1)
-        back = 1
-        while len(rows):
-            done = context[rows] <= back
-            ban_(logits, rows[done], tokens[rows[done], places[done]])
-            rows, places, back = rows[~done], places[~done], back + 1
-            same = tokens[rows, places - back] == tokens[rows, lengths[rows] - back]
-            rows, places = rows[same], places[same]
+        storage, longest = self._slots.storage, self.capacity.max_seq_len
+        lengths, context = storage.core.length[slots, None], self.state.size[slots, None] - 1
+        # Column d is the token d places before the last. The one after it may be banned.
+        steps = torch.arange(bound(lengths, longest) + 1, device=self.device)
+        backwards = storage.tokens_at(slots, lengths - 1 - steps)
+        limit = largest(self._slots, lambda params: params.no_repeat_ngram_size - 1, longest)
+        tokens = backwards[:, :-1]
+        banned = (repeats(backwards, context, limit)[:, 1:] == context) & (tokens >= 0)
+        ceilings = torch.where(banned, -math.inf, math.inf)
+        logits.scatter_reduce_(1, tokens.clamp(min=0), ceilings, "amin")

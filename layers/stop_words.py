@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from decoding.layers.base import LayerFactory, Tables, Values
-from decoding.layers.core.words import WordTables, pack_words
+from decoding.layers.core.words import Words, pack_words
 from decoding.layers.stop_criteria import StopCriteriaLayer
 from decoding.params import SamplingParams
 from decoding.result import FinishReason
@@ -34,9 +34,7 @@ class StopWordsLayer(StopCriteriaLayer):
 
     def _finish(self, slots: Tensor, lengths: Tensor) -> Tensor:
         storage = self._slots.storage
-        prompt = storage.core.prompt_length[slots]
-        rows, columns, starts = WordTables(storage, self.state, slots).find(lengths)
-        in_output = starts >= prompt[rows]
-        reasons = torch.zeros_like(lengths)
-        reasons[rows[in_output], columns[in_output]] = FinishReason.STOP_WORD
-        return reasons * (lengths - prompt[:, None] > self.state.min_tokens[slots, None])
+        prompt = storage.core.prompt_length[slots, None]
+        stops = Words.of(storage, self.state, slots).end_at(lengths, prompt)
+        stops &= lengths - prompt > self.state.min_tokens[slots, None]
+        return stops * int(FinishReason.STOP_WORD)

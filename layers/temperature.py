@@ -10,7 +10,10 @@ from decoding.params import SamplingParams
 
 
 class TemperatureLayer(BaseSamplingLayer):
-    """Divides by `temperature`. At 0 it changes nothing, and the top-k layer draws greedily."""
+    """Divides by `temperature`. At 0 it changes nothing, and the top-k layer draws greedily.
+
+    It leaves requests with `temperature_last` or `dynatemp_range` to `DynamicTemperatureLayer`.
+    """
 
     stage = Stage.TEMPERATURE
     fields = {"temperature": torch.float32}
@@ -19,7 +22,7 @@ class TemperatureLayer(BaseSamplingLayer):
     _shardable = True
 
     def pack(self, params: SamplingParams) -> Values:
-        if params.temperature in (0, 1):
+        if params.temperature in (0, 1) or params.temperature_last or params.dynatemp_range:
             return None
         return {"temperature": max(params.temperature, TINY)}
 

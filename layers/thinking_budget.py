@@ -1,42 +1,37 @@
 """A limit on the length of a reasoning model's thinking."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.rules import mask_
-from decoding.kernels.protocol import Stage
+from decoding.kernels.protocol import Stage, TokenChange
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
-from decoding.layers.core.words import check_words
+from decoding.layers.core.bounds import bound, largest, may
+from decoding.layers.core.substrings import repeats
+from decoding.layers.core.words import Words, check_words
 from decoding.params import SamplingParams
 
 
-def _ends_of(marker: Tensor, tokens: Tensor) -> list[int]:
-    """The position after each occurrence of `marker`."""
-    if len(marker) > len(tokens):
-        return []
-    windows = tokens.unfold(0, len(marker), 1)
-    starts = (windows[:, 0] == marker[0]).nonzero()[:, 0]
-    return (starts[(windows[starts] == marker).all(1)] + len(marker)).tolist()
-
-
-def _thinking_since(tokens: Tensor, prompt: int, start: Tensor, end: Tensor) -> int | None:
-    """Where the tokens of the open block of thinking begin, if there is one."""
-    events = [(place, True) for place in _ends_of(start, tokens)]
-    events += [(place, False) for place in _ends_of(end, tokens)]
-    inside, since = False, 0
-    for place, opens in sorted(events):
-        counts = (not inside or place <= prompt) if opens else inside
-        if counts and place - len(start if opens else end) >= since:
-            inside, since = opens, place
-    return since if inside else None
+def _next_of(events: Tensor, places: Tensor) -> Tensor:
+    """The first of the `events` `[n, m]` from each of `places` on, or m."""
+    count = events.shape[1]
+    padded = torch.nn.functional.pad(events, (0, 1))
+    numbers = torch.where(padded, torch.arange(count + 1, device=events.device), count)
+    return numbers.flip(1).cummin(1).values.flip(1).gather(1, places.clamp(0, count))
 
 
 class ThinkingBudgetLayer(BaseSamplingLayer):
-    """Forces `thinking_end` once `thinking_budget` tokens have followed `thinking_start`."""
+    """Forces `thinking_message` and `thinking_end` once a block has `thinking_budget` tokens."""
 
-    stage = Stage.MASK
+    stage = Stage.FORCE
     fields = dict.fromkeys(
-        ("budget", "start_length", "end_length", "inside", "since", "forced"), torch.int32
+        (
+            *("budget", "start_length", "end_length"),
+            "forced_length",  # of the message and the end, which follow the start in `markers`
+            *("inside", "since", "forced", "written"),  # see thinking_budget.cuh
+        ),
+        torch.int32,
     )
     _device_header = "thinking_budget.cuh"
     _shardable = True
@@ -47,28 +42,88 @@ class ThinkingBudgetLayer(BaseSamplingLayer):
     def pack(self, params: SamplingParams) -> Values:
         if params.thinking_budget is None:
             return None
-        start, end = params.thinking_start, params.thinking_end
-        check_words((start, end), "thinking_start or thinking_end", self.capacity)
+        start, forced = params.thinking_start, params.thinking_message + params.thinking_end
+        names = "thinking_start, thinking_message or thinking_end"
+        check_words((start, forced), names, self.capacity)
         return {
             "budget": params.thinking_budget,
             "start_length": len(start),
-            "end_length": len(end),
-            "markers": start + end,
+            "end_length": len(params.thinking_end),
+            "forced_length": len(forced),
+            "markers": start + forced,
         }
 
-    def _forced(self, slot: int) -> int | None:
-        state, storage = self.state, self._slots.storage
-        sizes = [int(state.start_length[slot]), int(state.end_length[slot])]
-        start, end = state.markers[slot, : sum(sizes)].split(sizes)
-        tokens = storage.tokens[slot, : storage.core.length[slot]]
-        since = _thinking_since(tokens, int(storage.core.prompt_length[slot]), start, end)
-        if since is None or len(tokens) - since < state.budget[slot]:
-            return None
-        tail, marker = tokens[since:][-len(end) :].tolist(), end.tolist()
-        written = (n for n in range(1, len(marker)) if tail[-n:] == marker[:n])
-        return int(marker[max(written, default=0)])
+    def _steps(self, lengths: Tensor) -> Tensor:
+        """0, 1, ..., as far as these lengths of markers."""
+
+        def size(params: SamplingParams) -> int:
+            return len(params.thinking_start + params.thinking_message + params.thinking_end)
+
+        limit = largest(self._slots, size, self.capacity.max_word_tokens)
+        return torch.arange(bound(lengths, limit), device=self.device)
+
+    def _markers(self, slots: Tensor, places: Tensor) -> Tensor:
+        places = places.clamp(0, self.capacity.max_word_tokens - 1)
+        return self.state.markers[slots[:, None], places].long()
+
+    def _ends_of(self, slots: Tensor, stop: Tensor, lengths: Tensor, ends: Tensor) -> Tensor:
+        """Whether the marker of these lengths, which lies before `stop`, ends at `ends`."""
+        steps, storage = self._steps(lengths), self._slots.storage
+        tokens = self._markers(slots, stop - 1 - steps)
+        words = Words(storage, slots, torch.where(steps == 0, ~tokens, tokens), lengths)
+        return words.end_at(ends, torch.zeros_like(stop)) & (
+            ends <= storage.core.length[slots, None]
+        )
+
+    def observe(self, change: TokenChange) -> None:
+        state, slots = self.state, change.slots
+        if not change.taken_back:
+            if count := change.tokens.shape[1]:
+                self._follow(slots, change.start[:, None], count)
+            return
+        lengths = self._slots.storage.core.length[slots]
+        if may(undone := lengths < state.since[slots]):
+            state.since[slots] *= ~undone
+            state.inside[slots] *= ~undone
+            start = (lengths * ~undone).long()[:, None]
+            self._follow(slots, start, bound(lengths * undone, self.capacity.max_seq_len))
+
+    def _follow(self, slots: Tensor, start: Tensor, count: int) -> None:
+        """Follow the markers that end among `count` tokens from `start` `[n, 1]` on."""
+        state, prompt = self.state, self._slots.storage.core.prompt_length[slots, None]
+        opening, closing = state.start_length[slots, None], state.end_length[slots, None]
+        ends = start + 1 + torch.arange(count, device=self.device)
+        opens = self._ends_of(slots, opening, opening, ends)
+        closes = self._ends_of(slots, opening + state.forced_length[slots, None], closing, ends)
+        if not may(opens | closes):
+            return
+        # The states: after a close at each end, after an opening at each, and the present one.
+        since = torch.cat((ends, ends, state.since[slots, None]), 1)
+        inside = torch.cat((ends * 0, ends * 0 + 1, state.inside[slots, None]), 1) > 0
+        opened = _next_of(opens, since + opening - start - 1)
+        opened.masked_fill_(inside & (start + opened >= prompt), count)
+        closed = _next_of(closes, since + closing - start - 1).masked_fill_(~inside, count)
+        stays = torch.arange(2 * count + 1, device=self.device)
+        leads_to = torch.where(closed < count, closed, stays)
+        leads_to = torch.where(opened < closed, count + opened, leads_to)
+        for _ in range((count - 1).bit_length()):
+            leads_to = leads_to.gather(1, leads_to)
+        state.since[slots] = since.gather(1, leads_to[:, -1:])[:, 0].int()
+        state.inside[slots] = inside.gather(1, leads_to[:, -1:])[:, 0].int()
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
-        for row, slot in zip(logits, slots.tolist(), strict=True):
-            if (forced := self._forced(slot)) is not None:
-                mask_(row, torch.arange(len(row), device=self.device) != forced)
+        state, storage = self.state, self._slots.storage
+        lengths, since = storage.core.length[slots, None], state.since[slots, None]
+        spent = (state.inside[slots, None] > 0) & (lengths - since >= state.budget[slots, None])
+        if not may(spent):
+            return
+        start, size = state.start_length[slots, None], state.forced_length[slots, None]
+        steps = self._steps(size)
+        word, positions = self._markers(slots, start + steps), lengths - len(steps) + steps
+        recent = storage.tokens_at(slots, positions.masked_fill(positions < since, -1))
+        runs = repeats(torch.cat((word, recent), 1), size - 1, len(steps))[:, len(steps) :]
+        written = (runs * (runs == len(steps) - steps)).amax(1, keepdim=True)
+        forced = word.gather(1, written) * spent
+        z = logits.gather(1, forced)
+        logits.clamp_(max=torch.where(spent, -math.inf, math.inf))
+        logits.scatter_(1, forced, z.masked_fill_(spent & (z == -math.inf), 0))

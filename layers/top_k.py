@@ -12,7 +12,7 @@ from decoding.params import SamplingParams
 
 def top_k_of(params: SamplingParams, vocab_size: int) -> int:
     """The request's k: 1 if it is greedy, and 0 if it has none."""
-    if is_greedy(params.temperature, params.top_k, params.top_p):
+    if is_greedy(params.temperature + params.dynatemp_range, params.top_k, params.top_p):
         return 1
     return params.top_k if has_top_k(params.top_k, vocab_size) else 0
 

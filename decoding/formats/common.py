@@ -18,7 +18,7 @@ MAX_LIST = 2**21  # the largest vocabulary; no decoder takes a longer list
 LIST = Field(max_length=MAX_LIST, fail_fast=True)
 # The same for a dict, which pydantic 2.12 can validate so, but cannot be told by a `Field`.
 DICT = GetPydanticSchema(
-    lambda kind, schema: schema(kind) | {"max_length": MAX_LIST, "fail_fast": True}
+    lambda kind, schema: {**schema(kind), "max_length": MAX_LIST, "fail_fast": True}
 )
 
 

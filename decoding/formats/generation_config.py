@@ -15,6 +15,8 @@ _OWN_NAMES = [name for name, row in SPELLINGS.items() if HF in row.senders]
 _GENERATE_DEFAULTS = {"top_k": 50}  # the one default of transformers that is not neutral
 _SAMPLING_ONLY = {
     "temperature",
+    "dynatemp_range",
+    "top_h",
     "top_k",
     "top_p",
     "min_p",
@@ -22,7 +24,7 @@ _SAMPLING_ONLY = {
     "epsilon_cutoff",
     "eta_cutoff",
 }
-_BEAMS_ONLY = {"length_penalty", "early_stopping"}
+_BEAMS_ONLY = {"length_penalty", "early_stopping", "renormalize_logits"}
 _NEED_A_REQUEST = {"bad_texts", "thinking_budget"}  # its tokenizer, or the markers of its defaults
 
 
@@ -82,10 +84,6 @@ def _settings(source: Any, overrides: Fields, defaults: Fields) -> Fields:
     overridden = set(map(_setting, overrides))
     given = {name: value for name, value in given.items() if _setting(name) not in overridden}
     given |= without_nulls(overrides)
-
-    # Without beams, renormalising changes no token.
-    if given.get("num_beams", given.get("beam_width", 1)) == 1:
-        given.pop("renormalize_logits", None)
     _refuse_lacking(given, overrides, what)
     try:
         config = settings.read(given)
@@ -117,11 +115,6 @@ def _refuse_impossible(config: Fields) -> None:
         raise ValueError(f"do_sample with num_beams={config['beam_width']} is not supported")
     if config.get("max_tokens") == 0:
         raise ValueError("max_new_tokens must be at least 1, not 0")
-    for tokens in dict(config.get("sequence_bias", ())):
-        if len(tokens) != 1:
-            raise ValueError(
-                f"sequence_bias is supported on single tokens, not {brief(list(tokens))}"
-            )
 
 
 def _lengths(config: Fields, prompt_length: int) -> Fields:

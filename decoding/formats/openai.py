@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from decoding.formats import settings
-from decoding.formats.common import Fields, brief, json_object
+from decoding.formats.common import Fields, brief, json_object, warn
 from decoding.formats.spellings import SPELLINGS
 
 
@@ -25,4 +25,7 @@ def openai_fields(request: Any, defaults: Fields, tokenizer: Any) -> Fields:
     only_prompt = sent.get("echo") or "max_new_tokens" in given or "n_predict" in given
     if sent.get("max_tokens") == 0 and not only_prompt:
         raise ValueError("max_tokens must be at least 1, unless echo is true")
+    order = defaults.get("temperature_last", False)
+    if sent.pop("temperature_last", order) != order:
+        warn("temperature_last is ignored in a request; the server's defaults set the order")
     return settings.apply(sent, defaults, tokenizer)

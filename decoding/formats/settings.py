@@ -15,7 +15,6 @@ from decoding.formats.spellings import SPELLINGS, UNSET, Lacking, Served
 
 SECTIONS = ("options", "sampling_params", "custom_params")
 _RANKS = {name: rank for rank, name in enumerate(SPELLINGS)}
-_NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 @cache
@@ -84,7 +83,6 @@ def apply(settings: Fields, defaults: Fields, tokenizer: Any = None) -> Fields:
     _bans(rest, fields, tokenizer)
     _logprobs(rest, fields)
     _strategy(rest, fields)
-    _penalty_window(rest)
     return fields | rest
 
 
@@ -98,22 +96,17 @@ def _lengths(rest: Fields) -> None:
 
 def _biases(rest: Fields, fields: Fields, tokenizer: Any) -> None:
     bias = words.logit_bias(rest.pop("logit_bias"), tokenizer) if "logit_bias" in rest else {}
+    longer = {}
     for tokens, value in dict(rest.pop("sequence_bias", ())).items():
         if len(tokens) == 1:
             bias[tokens[0]] = bias.get(tokens[0], 0) + value
         else:
-            warn("sequence_bias is supported on single tokens; longer sequences are ignored")
+            longer[tokens] = value
+    if longer:
+        fields["sequence_bias"] = dict(fields.get("sequence_bias", ())) | longer
     bias |= dict.fromkeys(rest.pop("suppress_tokens", ()), -math.inf)
     if bias:
         fields["logit_bias"] = (fields.get("logit_bias") or {}) | bias
-
-
-def _penalty_window(rest: Fields) -> None:
-    window = rest.pop("repeat_last_n", None)
-    if window == 0:
-        rest |= _NO_PENALTIES
-    elif window is not None:
-        warn("repeat_last_n is not supported, and is ignored: penalties count the whole sequence")
 
 
 def _dry(rest: Fields, fields: Fields, tokenizer: Any) -> None:
@@ -143,11 +136,14 @@ def _json_list(text: str) -> Any:
 
 
 def _thinking(rest: Fields, fields: Fields, tokenizer: Any) -> None:
-    if "start_tag" not in rest and "end_tags" not in rest:
+    if rest.get("message") == "":
+        fields["thinking_message"] = ()
+    if not rest.keys() & {"start_tag", "end_tags", "message"}:
         return
     sent = [
         ("thinking_start", "reasoning_budget_start_tag", [rest.pop("start_tag", "")]),
         ("thinking_end", "reasoning_budget_end_tags", rest.pop("end_tags", [])),
+        ("thinking_message", "reasoning_budget_message", [rest.pop("message", "")]),
     ]
     for field, name, value in sent:
         if not (tags := words.texts_of(value, name)):
@@ -211,7 +207,7 @@ def _strategy(rest: Fields, fields: Fields) -> None:
     if fields.get("beam_width", 1) == 1:
         # A temperature that is out of range stays, to be refused.
         if (search or sample is False) and rest.get("temperature", 0) >= 0:
-            rest["temperature"] = 0
+            rest |= {"temperature": 0, "dynatemp_range": 0}
     elif sample:
         warn("do_sample is not supported with beams, and is ignored")
     # Elsewhere top_p=0 keeps the best token alone; here, beside a top_k, it means "not set".

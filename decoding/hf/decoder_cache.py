@@ -18,15 +18,20 @@ _idle: "weakref.WeakKeyDictionary[Any, _Kept]" = weakref.WeakKeyDictionary()
 
 def _word_tokens(p: SamplingParams) -> int:
     words = (*p.bad_words, *p.stop_words, *p.dry_breakers, p.thinking_start, p.thinking_end)
-    return sum(map(len, words))
+    return sum(map(len, words)) + len(p.thinking_message)
 
 
 def needs_of(params: Sequence[SamplingParams]) -> dict[str, int]:
     """The capacity that these requests need, where it is more than the default."""
     each = [
         {
-            "max_bias_entries": len(p.logit_bias or ()),
-            "max_end_ids": len(p.end_ids) + len(p.min_tokens_ids),
+            "max_bias_entries": len(p.logit_bias or ())
+            + sum(len(w) + 2 for w, _ in p.sequence_bias),
+            "max_end_ids": max(
+                len(p.end_ids) + len(p.min_tokens_ids),
+                len(p.begin_suppress_tokens),
+                len(p.forced_eos_token_id),
+            ),
             "max_word_tokens": _word_tokens(p),
             "max_dry_window": min(p.dry_window or 0, 1 << 20) if p.dry_multiplier else 0,
             "max_beam_width": p.beam_width,

@@ -125,7 +125,7 @@ class Shards(RequestHooks):
             searches_p=has_p,
             kept_masses=bool(k or has_p or uses & bits(Stage.EARLY_FILTER, Stage.LATE_FILTER)),
             picks=True,
-            edits=bool((k or has_p) and uses & bits(Stage.PENALTY, Stage.EDIT)),
+            edits=bool((k or has_p) and uses & bits(Stage.PENALTY, Stage.EDIT, Stage.FORCE)),
         )
 
     def admit(self, admission: Admission) -> Callable[[], None]:

@@ -48,21 +48,16 @@ INLINE int make_offers(int n, bool are_log_probs) {
   return offers;
 }
 
-// The whole block: stores what turns the view, whose maximum is `top`, into log-probs.
-INLINE void store_normaliser(float top) {
-  Row& row = shared().row;
-  auto normaliser = row.state.beam_log_probs;
-  normaliser.top = top == -INF ? 0 : top;
-  normaliser.log_mass = fabsf(top) < INF ? logf(kept_mass()) : 0;
-  normaliser.winner = top == INF ? best_token().id : -1;
-  publish(row.state.beam_log_probs, normaliser);
-  if (threadIdx.x == 0) global(row.stored)->beam_log_probs = normaliser;
+// The whole block: what turns the view, whose maximum is `top`, into log-probs.
+INLINE decltype(State::beam_log_probs) normaliser_of(float top) {
+  return {top == -INF ? 0 : top, fabsf(top) < INF ? logf(kept_mass()) : 0,
+          top == INF ? best_token().id : -1};
 }
 
 // The first launch reads the model's logits, which is all that a beam without `edits` needs. The
 // second reads the edited log-probs of the others.
 KERNEL scan_beams(const ScanBeamsArgs args) {
-  const Row& row = shared().row;
+  Row& row = shared().row;
   RowBlock place(args.blocks);
   auto is_edited = [&] { return (row.state.core.uses & args.edits) != 0; };
   auto is_wanted = [&] {
@@ -79,16 +74,18 @@ KERNEL scan_beams(const ScanBeamsArgs args) {
   float top = open_view(row.logits, row.active & kEditingLayers, row.plan.scale, row.plan.detail,
                         workspace->sampled)
                   .value;
+  bool normalises = !args.second || row.state.beam_search.renormalizes;
+  auto normaliser = normalises ? normaliser_of(top) : row.state.beam_log_probs;
   if (!args.second) {
-    store_normaliser(top);
+    if (threadIdx.x == 0) global(row.stored)->beam_log_probs = normaliser;
     if (is_edited()) return;
   }
   bool failed = top != top || (args.second && top == INF);
   int n =
       failed || top == -INF ? 0 : gather_best(top == INF ? 1 : row.state.beam_search.num_offers);
-  __syncthreads();
+  publish(row.state.beam_log_probs, normaliser);  // only now, since the edits have used the first
   if (warp() != 0) return;
-  int offers = make_offers(n, args.second);
+  int offers = make_offers(n, !normalises);
   if (lane() == 0) global(row.stored)->beam_search.offer_count = failed ? -1 : offers;
 }
 

@@ -127,10 +127,11 @@ def _layer_lists(layers: Sequence[LayerSpec], wide: bool) -> str:
     return (
         f"using LayerBits = {'unsigned long long' if wide else 'unsigned'};\n"
         + macro("LAYERS", list(Stage))
-        + macro("EDIT_LAYERS", [Stage.PENALTY, Stage.EDIT])
+        + macro("EDIT_LAYERS", [Stage.PENALTY, Stage.EDIT, Stage.FORCE])
         + macro("MASK_LAYERS", [Stage.MASK])
         + bits("kEditingLayers", EDITING)
         + bits("kMaskLayers", [Stage.MASK])
+        + bits("kForceLayers", [Stage.FORCE])
         + bits("kEarlyLayers", [Stage.EARLY_FILTER])
         + bits("kLateLayers", [Stage.LATE_FILTER])
         + bits("kReportLayers", [Stage.REPORT])

@@ -73,6 +73,8 @@ class _Selection:
     def _offers(self, z: Tensor, slots: Tensor) -> _Offers:
         storage = self._storage
         log_probs, tokens = ranked(z, min(int(self._state.num_offers[slots].max()), z.shape[1]))
+        if (again := self._state.renormalizes[slots, None] > 0).any():
+            log_probs = log_probs - z.logsumexp(1, keepdim=True).nan_to_num(0, 0, 0) * again
         ends, reasons = storage.core.length[slots], []
         for column in tokens.T:
             storage.tokens[slots, ends] = column.int()

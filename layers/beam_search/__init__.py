@@ -49,6 +49,7 @@ class BeamSearchLayer(BaseSamplingLayer):
         "length_penalty": torch.float32,
         "diversity_rate": torch.float32,
         "stops_when_full": torch.int32,
+        "renormalizes": torch.int32,
         "horizon": torch.int32,  # the length at which running beams are judged; 0 is their own
         "request": torch.int32,  # a number that the request's slots share
         # This slot's beam. It is idle while its sum of log-probs is -inf.
@@ -132,6 +133,7 @@ class BeamSearchLayer(BaseSamplingLayer):
             "length_penalty": params.length_penalty,
             "diversity_rate": params.beam_diversity_rate,
             "stops_when_full": params.early_stopping is True,
+            "renormalizes": params.renormalize_logits,
             "horizon": (params.max_tokens or INT32_MAX) if looks_ahead else 0,
         }
 

@@ -58,7 +58,7 @@ class LayerOrder:
 
     def edit_in_place(self, step: Step[Any]) -> None:
         """Implements `EditInPlace`."""
-        for layer in self.in_use(step, Stage.MASK):
+        for layer in self.in_use(step, Stage.FORCE):
             layer._forward_in_step(step)
 
     def prepare_draw(self, step: Step[Any]) -> Step[Any]:

@@ -142,13 +142,29 @@ def fails_every_attempt(seed):
 
 
 @on("emulated", "gpu")
+def test_one_rank_alone_has_a_forced_token(backend):
+    last = {"forced_eos_token_id": [671, 672, VOCAB - 1], "max_tokens": 2, "logprobs": 3}
+    requests = [
+        {"forced_bos_token_id": 672, "logprobs_mode": "sampled", **last, **each}
+        for each in ({}, {"top_p": 0.5}, {"top_k": 2}, {"top_k": 900})
+    ]
+
+    def scenario(run):
+        run.decoder.setup([0, 1, 2, 3], [SamplingParams(seed=1, **each) for each in requests])
+        for _ in range(2):
+            run.step(make_rows("flat", 4, PADDED, torch.bfloat16), [0, 1, 2, 3])
+
+    compare(backend, 3, scenario, 4, VOCAB, PADDED)
+
+
+@on("emulated", "gpu")
 def test_history_bans_and_stops_act_on_shards_without_a_gather(backend):
     loop = [700, 1400, 5, 700, 1400]
     requests = [
         {"no_repeat_ngram_size": 2},
         {"bad_words": [[1400, 5]], "stop_words": [[700, 700]]},
         {"allowed_ids": [671, 672, 2002]},
-        {"dry_multiplier": 3.0},
+        {"dry_multiplier": 3.0, "sequence_bias": {(700, 1400, 9): 20}},
         {"thinking_budget": 1, "thinking_start": [700], "thinking_end": [1500, 3]},
     ]
     logits = make_rows("flat", 5, PADDED, torch.bfloat16)

@@ -172,10 +172,10 @@ def test_a_servers_defaults_are_only_what_the_config_says(config, fields):
 
 
 def test_a_server_may_override_or_drop_what_the_config_says():
-    config = {"do_sample": False, "repeat_penalty": 2, "forced_eos_token_id": 2}
-    with pytest.raises(ValueError, match="pass forced_eos_token_id=None"):
+    config = {"do_sample": False, "repeat_penalty": 2, "guidance_scale": 2}
+    with pytest.raises(ValueError, match="pass guidance_scale=None"):
         server_defaults(config)
-    dropped = dict.fromkeys(["do_sample", "repetition_penalty", "forced_eos_token_id"])
+    dropped = dict.fromkeys(["do_sample", "repetition_penalty", "guidance_scale"])
     assert server_defaults(config, **dropped, top_k=5) == SamplingParams(top_k=5)
 
 
@@ -184,7 +184,6 @@ def test_a_server_may_override_or_drop_what_the_config_says():
     ("config", "name"),
     [
         ({"mirostat": 2}, "mirostat"),
-        ({"num_beams": 2, "renormalize_logits": True}, "renormalize_logits"),
         ({"bad_words": ["x"]}, "bad_words"),
         ({"thinking_budget": 0}, "thinking_budget"),
         ({"max_tokens": 5, "max_new_tokens": 9}, "max_new_tokens is used"),
@@ -250,6 +249,9 @@ def test_config_setting(config, arguments, fields):
         {},
         {"temperature": 0.7, "top_p": 0.8, "min_p": 0.3, "repetition_penalty": 1.5},
         {"top_k": 0, "sequence_bias": [[[5], 3.0]], "suppress_tokens": [6], "min_new_tokens": 1},
+        {"top_h": 0.6, "temperature": 1.3, "top_p": 0.9, "begin_suppress_tokens": list(range(60))},
+        {"sequence_bias": [[[88, 89, 5], 3.0], [[89, 5], 1.0], [[88, 6], 9.0]]},
+        {"forced_eos_token_id": [2, 7], "min_new_tokens": 1},
     ],
 )
 def test_config_gives_the_distribution_of_generate(settings):
@@ -278,7 +280,7 @@ def test_config_gives_the_distribution_of_generate(settings):
         ('{"max_new_tokens": 0}', "max_new_tokens"),
         ('{"text_config": [1]}', "text_config must be one object"),
         ('{"guidance_scale": 3}', "pass guidance_scale=None"),
-        ('{"sequence_bias": [[[1, 2], 1.0]]}', "single tokens"),
+        ('{"sequence_bias": [[[], 1.0]]}', "sequence_bias"),
         ('{"do_sample": true, "num_beams": 2}', "num_beams=2"),
     ],
 )

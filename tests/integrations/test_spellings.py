@@ -27,6 +27,14 @@ SAME_NAMES = PENALTIES | {
     "thinking_budget": 0,
     "top_n_sigma": 1.5,
     "temperature": 0.7,
+    "dynatemp_range": 0.5,
+    "dynatemp_exponent": 2,
+    "top_h": 0.4,
+    "begin_suppress_tokens": [220, 7],
+    "forced_bos_token_id": 0,
+    "forced_eos_token_id": 0,
+    "sequence_bias": [[[1, 2], 3.0]],
+    "renormalize_logits": True,
     "min_p": 0.1,
     "top_k": 40,
     "top_p": 0.9,
@@ -44,6 +52,11 @@ SAME_NAMES = PENALTIES | {
 }
 APPLIED = [({name: value}, {name: value}) for name, value in SAME_NAMES.items()] + [
     ({"repeat_penalty": 1.2}, {"repetition_penalty": 1.2}),
+    ({"repeat_last_n": 64}, {"penalty_window": 64}),
+    ({"repeat_last_n": 0}, {"penalty_window": 0}),
+    ({"reasoning_budget_message": "So"}, {"thinking_message": list(b"So")}),
+    ({"do_sample": False, "dynatemp_range": 0.5}, {"temperature": 0}),
+    ({"temperature_last": False}, {}),
     ({"dry_penalty_last_n": 64}, {"dry_window": 64}),
     ({"min_new_tokens": 2}, {"min_tokens": 2}),
     ({"allowed_token_ids": [4]}, {"allowed_ids": [4]}),
@@ -103,7 +116,9 @@ OFF = [
     ({"top_n_sigma": -1}, {"top_n_sigma": 1}),
     ({"typical_p": 1.5}, {"typical_p": 0.5}),
     ({"repeat_penalty": 0}, {"repetition_penalty": 2}),
-    ({"repeat_last_n": 0, "repeat_penalty": 1.1}, PENALTIES),
+    ({"repeat_last_n": -1}, {"penalty_window": 64}),
+    ({"dynatemp_range": -1}, {"dynatemp_range": 1}),
+    ({"reasoning_budget_message": ""}, {"thinking_message": [5]}),
     ({"dry_penalty_last_n": -1}, {"dry_window": 5}),
     ({"dry_sequence_breakers": []}, {"dry_breakers": [[5]]}),
     ({"dry_multiplier": 0, "dry_base": 0, "dry_allowed_length": 0}, {"dry_multiplier": 1}),
@@ -133,10 +148,7 @@ def test_a_senders_value_for_off_undoes_the_default(body, defaults):
 LACKING = {
     "samplers": (["temperature", "top_k"], "edskypmxt"),
     "temperature_last": (True, False),
-    "repeat_last_n": (64, -1),
     "min_length": (5, 0),
-    "sequence_bias": ([[[1, 2], 3.0]], []),
-    "dynatemp_range": (0.5, 0.0),
     "mirostat": (2, 0),
     "adaptive_target": (0.0, -1.0),
     "tfs_z": (0.9, 1.0),
@@ -144,7 +156,6 @@ LACKING = {
     "n_indent": (4, 0),
     "penalize_nl": (False, True),
     "penalize_newline": (False, True),
-    "reasoning_budget_message": ("Enough.", ""),
     "repetition_detection": ({"max_pattern_size": 4}, None),
     "trace_decode_token_ids": ([0], []),
     "logits_processors": (["mine.Processor"], []),
@@ -156,9 +167,7 @@ LACKING = {
     "tfs": (0.9, 1),
     "top_a": (0.2, 0),
     "smoothing_factor": (0.3, 0),
-    "renormalize_logits": (True, False),
     "remove_invalid_values": (True, False),
-    "begin_suppress_tokens": ([220], []),
     "constraints": (["any"], []),
     "diversity_penalty": (1.0, 0.0),
     "dola_layers": ("high", None),
@@ -166,12 +175,9 @@ LACKING = {
     "encoder_repetition_penalty": (1.2, 1.0),
     "exponential_decay_length_penalty": ([5, 1.1], None),
     "force_words_ids": ([[1]], []),
-    "forced_bos_token_id": (0, None),
-    "forced_eos_token_id": (0, None),
     "guidance_scale": (3, 1),
     "num_beam_groups": (2, 1),
     "penalty_alpha": (0.6, 0),
-    "top_h": (0.4, None),
     "watermarking_config": ({}, None),
 }
 
@@ -184,6 +190,13 @@ def test_a_sampler_that_is_lacking_is_named_unless_it_is_neutral(name):
             assert from_openai(request) == SamplingParams()
         assert [warning.filename for warning in caught] == [__file__]
     assert from_openai({name: neutral}) == SamplingParams()
+
+
+def test_a_config_sets_the_order_that_a_request_cannot():
+    defaults = SamplingParams.server_defaults({"temperature_last": True})
+    assert from_openai({"temperature_last": True}, defaults).temperature_last
+    with pytest.warns(UserWarning, match="^temperature_last "):
+        assert from_openai({"temperature_last": False}, defaults).temperature_last
 
 
 def test_every_spelling_is_tested_here_and_listed_in_the_manual():

@@ -92,6 +92,9 @@ def searching(width=4, **settings):
         {"stop_words": [[t, t + 1] for t in range(11)], "min_tokens": 2, "end_ids": []},
         {"dry_multiplier": 2, "dry_allowed_length": 1, "allowed_ids": [1, 2, 3], "end_ids": []},
         {"thinking_budget": 2, "thinking_start": [3], "thinking_end": [9, 8]},
+        {"forced_bos_token_id": 1, "forced_eos_token_id": 7, "begin_suppress_tokens": [2, 5]},
+        {"sequence_bias": {(3, 1): 2, (3, 1, 4): 3, (4,): -1}, "max_tokens": 4},
+        {"presence_penalty": 2, "penalty_window": 2, "penalize_prompt": True, "end_ids": []},
         {"width": 16, "max_tokens": 3},
         {"temperature": 0.3, "top_k": 1, "min_p": 0.9, "logprobs": 0},
     ],
@@ -104,6 +107,12 @@ def test_search_equals_the_oracle(backend, settings):
 @everywhere
 def test_penalties_act_on_each_beams_own_log_probs(backend):
     check_search(backend, beam_decoder(backend), searching(repetition_penalty=1.7, min_tokens=7))
+
+
+@everywhere
+def test_renormalising_follows_the_edits(backend):
+    params = searching(renormalize_logits=True, repetition_penalty=1.7, bad_words=[[1], [2, 4]])
+    check_search(backend, beam_decoder(backend), params)
 
 
 @alone

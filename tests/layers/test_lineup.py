@@ -22,6 +22,8 @@ CONSTRAINTS = [
     {"allowed_ids": [*LETTERS, 7]},
     {"thinking_budget": 3, "thinking_start": [300], "thinking_end": [7, 0]},
     {"dry_multiplier": 0.8, "dry_allowed_length": 1, "dry_breakers": [[31]]},
+    {"sequence_bias": {(0, 1): 1.5, (300, 0, 1): -1}, "begin_suppress_tokens": [1]},
+    {"forced_bos_token_id": 0, "forced_eos_token_id": [7], "max_tokens": 14},
 ]
 FILTERS = [
     {"top_n_sigma": 2.2},
@@ -29,7 +31,9 @@ FILTERS = [
     {"epsilon_cutoff": 3e-4},
     {"eta_cutoff": 2e-3},
     {"xtc_probability": 0.7, "xtc_threshold": 0.03},
+    {"top_h": 0.9},
 ]
+TEMPERATURES = [{"dynatemp_range": 0.5}, {"temperature": 0.7, "temperature_last": True}]
 EVERYTHING = {name: value for each in CONSTRAINTS + FILTERS for name, value in each.items()}
 
 
@@ -42,6 +46,7 @@ def test_one_request_may_use_every_layer(backend):
         {"min_p_last": True},
         {"temperature": 0},
         {"top_k": 0, "presence_penalty": 0.3},
+        *TEMPERATURES,
     ]
     settings = [EVERYTHING | rest | other for other in others]
     decoder = backend.decoder(len(settings), SMALL)
@@ -51,7 +56,7 @@ def test_one_request_may_use_every_layer(backend):
 
 
 def test_verified_drafts_are_the_tokens_of_plain_steps(backend):
-    settings = [*CONSTRAINTS, *FILTERS]
+    settings = [*CONSTRAINTS, *FILTERS, *TEMPERATURES]
     logits = make_rows("flat", len(settings) * 16, SMALL).view(len(settings), 16, SMALL)
     logits[:, :, LETTERS] += 10
     check_against_forward(backend, settings, logits)
@@ -79,7 +84,7 @@ def test_a_slot_takes_at_most_three_bytes_per_token_of_the_vocabulary(backend):
 
 @gpu_only
 def test_a_graph_captured_for_plain_requests_serves_every_layer(backend):
-    params = seeded([*CONSTRAINTS, *FILTERS, EVERYTHING | {"top_n_sigma": 30}])
+    params = seeded([*CONSTRAINTS, *FILTERS, *TEMPERATURES, EVERYTHING | {"top_n_sigma": 30}])
     listed = list(range(len(params)))
     slots, logits = backend.tensor(listed), make_rows("flat", len(listed), SMALL)
     logits[:, LETTERS] += 10

@@ -1,12 +1,15 @@
 """The thinking budget."""
 
+import math
+
 import pytest
+import torch
 
 from decoding import SamplingParams
 from decoding.layers import ThinkingBudgetLayer
 from tests.support.backends import alone, everywhere, on
-from tests.support.checked import Checked
-from tests.support.rows import SMALL, make_rows
+from tests.support.checked import Checked, check_step
+from tests.support.rows import SMALL, make_rows, pack_bitmask
 from tests.support.samplers import allowed_after, check_edits_alone, check_histories, check_refused
 
 
@@ -49,8 +52,36 @@ def test_forcing_follows_the_history(backend):
         thinking(1, [1], [1]),
         thinking(0, [0, 1], [1, 1, 0, 1]),
         thinking(3, [300], [0, 0, 300]),
+        thinking(1, [0], [1]) | {"thinking_message": [300, 300, 0]},
+        thinking(1, [0], [1, 300]) | {"no_repeat_ngram_size": 2, "bad_words": [[300]]},
     ]
     check_histories(backend, settings, rounds=15, letters=(0, 1, 300))
+
+
+def test_the_bare_end_closes_a_block_and_the_message_is_forced_only_into_an_open_one(backend):
+    settings = thinking(2, [1], [9]) | {"thinking_message": [7, 8]}
+    outputs = [0, 0], [0, 0, 7], [0, 0, 7, 8], [0, 0, 7, 8, 9], [0, 9, 0, 0]
+    allowed = [allowed_after(backend, settings, [1], output) for output in outputs]
+    assert allowed == [[7], [8], [9], [*range(10)], [*range(10)]]
+
+
+@everywhere
+def test_the_forced_token_wins_over_every_ban(backend):
+    bans = [
+        {"no_repeat_ngram_size": 1},
+        {"bad_words": [[7]]},
+        {"allowed_ids": [3]},
+        {"logit_bias": {7: -math.inf}},
+        {"end_ids": [7], "min_tokens": 9},
+        {"begin_suppress_tokens": [7]},
+        {},  # a grammar's mask
+        {},  # a grammar that the engine has applied
+    ]
+    logits, allowed = torch.ones(8, SMALL), torch.ones(8, SMALL, dtype=torch.bool)
+    allowed[6, 7], logits[7, 7] = False, -math.inf
+    settings = [thinking(0) | ban | {"logprobs": 1, "top_p": 0.9} for ban in bans]
+    result = check_step(backend, logits, settings, [[7, 1, 2]] * 8, bitmask=pack_bitmask(allowed))
+    assert result.token_ids.tolist() == [7] * 8
 
 
 @alone

@@ -13,8 +13,10 @@ import numpy as np
 from tests.oracle.samplers import (
     LATE_FILTERS,
     ends_with,
+    force,
+    keep_top_h,
     penalize_dry,
-    unforced_ids,
+    temper,
     within_n_sigma,
 )
 
@@ -28,26 +30,31 @@ def add_bias(z, request):
     bias = np.zeros_like(z)
     for token, value in (request.params.logit_bias or {}).items():
         bias[token] = value
+    for word, value in dict(request.params.sequence_bias).items():
+        if ends_with(request.sequence, word[:-1]):
+            bias[word[-1]] += value
     if request.params.embedding_bias is not None:
         bias += np.float32(request.params.embedding_bias)
     return np.where(bias == -np.inf, bias, z + bias)
 
 
-def count_tokens(history, vocab):
+def count_tokens(history, request, vocab):
+    if (window := request.params.penalty_window) is not None:
+        history = history[max(len(history) - window, 0) :]
     return np.bincount([token for token in history if token >= 0], minlength=vocab)
 
 
 def penalize_repetition(z, request):
     penalty = np.float32(request.params.repetition_penalty)
     history = request.output if request.params.repetition_scope == "output" else request.sequence
-    seen = count_tokens(history, len(z)) > 0
+    seen = count_tokens(history, request, len(z)) > 0
     return np.where(seen, np.where(z < 0, z * penalty, z / penalty), z)
 
 
 def penalize_counts(z, request):
     params = request.params
     history = request.sequence if params.penalize_prompt else request.output
-    counts = count_tokens(history, len(z)).astype(np.float32)
+    counts = count_tokens(history, request, len(z)).astype(np.float32)
     presence, frequency = np.float32([params.presence_penalty, params.frequency_penalty])
     return np.where(counts > 0, z - presence - frequency * counts, z)
 
@@ -60,6 +67,12 @@ def edits(params):
 def early_end_ids(request, vocab):
     params = request.params
     return params.end_ids + params.min_tokens_ids if len(request.output) < params.min_tokens else ()
+
+
+def first_step_ids(request, vocab):
+    params = request.params
+    forced = params.forced_bos_token_id is not None and len(request.prompt) <= 1
+    return params.begin_suppress_tokens if len(request.output) == forced else ()
 
 
 def bad_word_endings(request, vocab):
@@ -78,7 +91,7 @@ def unlisted_ids(request, vocab):
     return () if allowed is None else set(range(vocab)) - set(allowed)
 
 
-MASKS = [early_end_ids, bad_word_endings, ngram_endings, unlisted_ids, unforced_ids]
+MASKS = [early_end_ids, first_step_ids, bad_word_endings, ngram_endings, unlisted_ids]
 
 
 def unpack_bitmask(words, vocab):
@@ -114,9 +127,16 @@ def keep_top_p(probs, request, slack):
 
 def filters(params):
     cuts = [keep_top_p, keep_top_k] if params.top_p_joint else [keep_top_k, keep_top_p]
-    if params.min_p_last:
-        return [*cuts, keep_min_p, *LATE_FILTERS]
-    return [keep_min_p, *cuts, *LATE_FILTERS]
+    cuts = [*cuts, keep_min_p] if params.min_p_last else [keep_min_p, *cuts]
+    rules = [keep_top_h, *cuts, *LATE_FILTERS]
+    if params.temperature_last:
+        return [*rules, temper]
+    return [temper, *rules] if params.dynatemp_range else rules
+
+
+def first_temperature(params):
+    """The temperature that comes before every filter."""
+    return 1.0 if params.temperature_last or params.dynatemp_range else params.temperature or 1.0
 
 
 def rank(values):
@@ -218,7 +238,7 @@ class Request:
             z[list(mask(self, len(z)))] = -np.inf
         if bitmask is not None:
             z[~unpack_bitmask(bitmask, len(z))] = -np.inf
-        return z
+        return force(z, self)
 
     def fails(self, logits, bitmask=None):
         return bool(np.isnan(logits).any() or self.edited(logits, bitmask).max() == -np.inf)
@@ -227,11 +247,14 @@ class Request:
         """The probability with which each id is drawn."""
         params, z = self.params, self.edited(logits, bitmask)
         ids, result = rank(z), np.zeros(len(z))
-        if params.temperature == 0 or (params.top_p == 0 and params.top_k <= 0):
+        cold = params.temperature == params.dynatemp_range == 0
+        if cold or (params.top_p == 0 and params.top_k <= 0):
             result[ids[0]] = 1
             return result
         z[~within_n_sigma(z, params.top_n_sigma, slack)] = -np.inf
-        probs = np.exp(log_softmax(z, params.temperature))[ids]
+        probs = np.exp(log_softmax(z, first_temperature(params)))[ids]
+        if params.dynatemp_range and z.max() < np.inf:  # it counts tokens, however unlikely
+            probs = np.maximum(probs, 1e-300 * (z[ids] > -np.inf))
         for keep in filters(params):
             weights = keep(probs, self, slack)
             probs = weights / weights.sum()
@@ -243,6 +266,6 @@ class Request:
         if self.params.logprobs_mode == "raw":
             return log_softmax(logits)
         if self.params.logprobs_mode == "processed":
-            return log_softmax(self.edited(logits, bitmask), self.params.temperature or 1.0)
+            return log_softmax(self.edited(logits, bitmask), first_temperature(self.params))
         with np.errstate(divide="ignore"):
             return np.log(self.distribution(logits, bitmask, slack))

@@ -19,7 +19,10 @@ def search(params, prompt, model, max_seq_len=8192):
     for step in range(1, max_seq_len):
         candidates = []
         for rank, (total, beam) in enumerate(beams):
-            sums = total + beam.edited(log_softmax(model([*prompt, *beam.output])), None)
+            z = beam.edited(log_softmax(model([*prompt, *beam.output])), None)
+            if params.renormalize_logits and z.max() > -math.inf:
+                z = log_softmax(z)
+            sums = total + z
             bonus = params.beam_diversity_rate * rank
             candidates += [(-(s + bonus), rank, t, s) for t, s in enumerate(sums) if s > -math.inf]
         parents, beams = beams, []

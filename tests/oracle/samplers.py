@@ -1,4 +1,4 @@
-"""The oracle's rules for DRY, the thinking budget, top-n-sigma and the filters after top-p.
+"""The oracle's rules for DRY, forced tokens, and all filters but min-p, top-k and top-p.
 
 Of the library it uses only the random number that decides whether XTC acts in a step.
 """
@@ -63,13 +63,23 @@ def forced_token(request):
             inside, recent = True, []
     if not inside or len(recent) < params.thinking_budget:
         return None
-    end = params.thinking_end
+    end = params.thinking_message + params.thinking_end
     return end[max(n for n in range(len(end)) if ends_with(recent, end[:n]))]
 
 
-def unforced_ids(request, vocab):
-    forced = forced_token(request)
-    return () if forced is None else set(range(vocab)) - {forced}
+def force(z, request):
+    params, sequence = request.params, request.sequence
+    only = np.full_like(z, -np.inf)
+    last = len(request.output) + 1 >= (params.max_tokens or math.inf)
+    if params.forced_eos_token_id and (last or len(sequence) + 1 >= request.max_seq_len):
+        only[list(params.forced_eos_token_id)] = 0
+    elif params.forced_bos_token_id is not None and len(sequence) <= 1 and not request.output:
+        only[params.forced_bos_token_id] = 0
+    elif (token := forced_token(request)) is not None:
+        only[token] = z[token] if z[token] > -np.inf else 0
+    else:
+        return z
+    return only
 
 
 def within_n_sigma(z, n, slack):
@@ -81,6 +91,27 @@ def within_n_sigma(z, n, slack):
 
 def entropy(probs):
     return -(probs[probs > 0] * np.log(probs[probs > 0])).sum()
+
+
+def temper(probs, request, slack):
+    params, left = request.params, np.count_nonzero(probs)
+    if left == 1:
+        return probs
+    least = max(params.temperature - params.dynatemp_range, 0)
+    most = params.temperature + params.dynatemp_range
+    share = (entropy(probs) / math.log(left)) ** params.dynatemp_exponent
+    weights = (probs / probs.max()) ** (1 / max(least + (most - least) * share, 1e-37))
+    return np.where(probs > 0, np.maximum(weights, 1e-300), 0)
+
+
+def keep_top_h(probs, request, slack):
+    if request.params.top_h is None:
+        return probs
+    best = probs[: min(100, np.count_nonzero(probs))]
+    terms = best * (np.log1p(best[1:].sum() / best[0]) - np.log(best / best[0]))
+    limit = request.params.top_h * (1 + slack) * terms.sum()
+    count = len(best) if request.params.top_h == 1 else (np.cumsum(terms) <= limit).sum()
+    return np.where(np.arange(len(probs)) < max(count, 1), probs, 0)
 
 
 def keep_typical(probs, request, slack):

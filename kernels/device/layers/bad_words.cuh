@@ -22,12 +22,9 @@ struct BadWordsLayer : Layer {
       if (int token = ~tables.words[i]; token >= 0) tables.bits[token / 32] = 0;
     publish(state.marks, 0);
     int first = state.in_output ? row.prompt_length() : 0;  // where a word may start
-#pragma unroll 1
-    for (int i = threadIdx.x; i < state.count; i += kThreads) {
-      int token = ~tables.words[i];
-      if (token >= 0 && word_start(row, tables.words, state.count, i, length) >= first)
-        add_ban(tables.bits, state.marks, token);
-    }
+    find_word_endings(row, tables.words, state.count, length, [&](int head, int start) {
+      if (start >= first) add_ban(tables.bits, state.marks, ~tables.words[head]);
+    });
   }
 
   static INLINE void observe(Row& row, int from, int to) {

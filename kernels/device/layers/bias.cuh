@@ -1,7 +1,12 @@
 #include "core/layer.cuh"
 #include "layers/common/add_bias.cuh"
+#include "layers/common/words.cuh"
 
-// `logit_bias`: entries sorted by id, and for each tile the index of its first.
+// `logit_bias`: `count` entries sorted by id, and for each tile the index of its first.
+//
+// For `sequence_bias`, a table of words follows them, whose heads hold the index of their last
+// token's entry. That entry gets the value of the longest word that applies, in which the host has
+// summed the shorter ones. Those come first, and the last token by itself is one of them.
 struct LogitBiasLayer : Layer {
   static INLINE bool applies(const Row& row) { return !row.state.logit_bias.late; }
 
@@ -39,4 +44,28 @@ struct LogitBiasLayer : Layer {
       tables.first[tile] = low;
     }
   }
+
+  // The whole block: sets the values that follow `length` tokens.
+  static NOINLINE void renew(int length) {
+    const Row& row = shared().row;
+    auto& tables = row.tables().logit_bias;
+    int first = row.state.logit_bias.count, count = row.state.logit_bias.words;
+    const int* words = tables.ids + first;
+    int* longest = reinterpret_cast<int*>(tables.values);  // a head, for a moment
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += kThreads)
+      if (words[i] < 0) longest[~words[i]] = 0;
+    __syncthreads();
+    find_word_endings(row, words, count, length,
+                      [&](int head, int) { atomicMax(longest + ~words[head], head); });
+    __syncthreads();
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += kThreads)
+      if (int entry = ~words[i]; entry >= 0 && (i + 1 == count || words[i + 1] < 0))
+        longest[entry] = longest[first + longest[entry]];
+  }
+
+  static INLINE bool observes(const Row& row) { return row.state.logit_bias.words; }
+  static INLINE bool needs_history(const Row& row) { return observes(row); }
+  static INLINE void observe(Row&, int from, int to) { renew(to); }
 };

@@ -1,5 +1,6 @@
 #include "core/layer.cuh"
 #include "layers/common/bans.cuh"
+#include "layers/common/words.cuh"
 
 // Bans each token that has followed the sequence's last n - 1 tokens before.
 struct NoRepeatNgramLayer : Layer {
@@ -7,6 +8,60 @@ struct NoRepeatNgramLayer : Layer {
 
   static INLINE unsigned banned(const Row& row, int id) {
     return read_bans(row.tables().no_repeat_ngram.bits, row.state.no_repeat_ngram.marks, id);
+  }
+
+  // Up to this many tokens of context are compared at every position.
+  static constexpr int kShort = 16;
+
+  // One whole warp: the sum of `from[-j] * base^j` for j < n, given each lane's base^lane.
+  static NOINLINE Fixed hash_back(const int* from, int n, Fixed power, Fixed stride) {
+    Fixed sum = 0;
+#pragma unroll 1
+    for (int j = lane(); j < n; j += 32, power *= stride) sum += from[-j] * power;
+    return warp_sum(sum);
+  }
+
+  static NOINLINE Fixed raise(Fixed base, int exponent) {
+    Fixed product = 1;
+#pragma unroll 1
+    for (; exponent; exponent /= 2, base *= base) product *= exponent % 2 ? base : 1;
+    return product;
+  }
+
+  // One whole warp: the bans of its share of the positions, for a longer context.
+  //
+  // A rolling hash rules most positions out. The others are compared, unless their token is banned
+  // already. Few are left: overlapping repeats are periodic, and so go on with the same token.
+  static NOINLINE void ban_by_hash(int length, int context) {
+    Row& row = shared().row;
+    const int* tokens = row.tokens();
+    int* bits = row.tables().no_repeat_ngram.bits;
+    int share = (length - context + kWarps - 1) / kWarps, top = length - 1 - warp() * share;
+    int bottom = max(top - share + 1, context);
+    if (top < bottom) return;
+    // No result depends on the base, and no request can know it and make up collisions.
+    Fixed base = reinterpret_cast<Fixed>(tokens) * 0x9E3779B97F4A7C15 >> 8 << 3 | 3;
+    Fixed power = raise(base, lane()), stride = raise(base, 32), far = raise(base, context);
+    Fixed wanted = hash_back(tokens + length - 1, context, power, stride);
+    Fixed hash = hash_back(tokens + top - 1, context, power, stride);
+#pragma unroll 1
+    for (; top >= bottom; top -= 32, power *= stride) {
+      int position = top - lane();
+      Fixed change = 0;
+      if (position > bottom)
+        change = (tokens[position - 1 - context] * far - tokens[position - 1]) * power;
+      Fixed through = hash + warp_inclusive_sum(change);
+      hash = shuffle(through, 31);
+      int token = position >= bottom && through - change == wanted * power ? tokens[position] : -1;
+      if (token >= 0 && static_cast<volatile int*>(bits)[token / 32] >> token % 32 & 1) token = -1;
+#pragma unroll 1
+      while (unsigned votes = ballot(token >= 0)) {
+        int owner = __ffs(votes) - 1, next = shuffle(token, owner);
+        bool same = same_tokens(tokens + top - owner, tokens + length, context);
+        if (same & (lane() == owner)) add_ban(bits, row.state.no_repeat_ngram.marks, token);
+        if (same ? token == next : lane() == owner) token = -1;
+      }
+    }
   }
 
   // The whole block: replaces the bans with those that follow `length` tokens.
@@ -22,6 +77,7 @@ struct NoRepeatNgramLayer : Layer {
     const int* tokens = row.tokens();
     int context = state.size - 1;
     if (context >= length) return;
+    if (context > kShort) return ban_by_hash(length, context);
 #pragma unroll 1
     for (int position = context + threadIdx.x; position < length; position += kThreads) {
       int back = 1;

@@ -7,6 +7,9 @@
 // Each token has a 16-bit entry: the top bit says that it is in the prompt, and the rest counts it.
 // A count stops at `kMaxCount` and goes on in a short list, since few tokens can get that far.
 // One bit per span marks where there are entries, so that the scan loads no others.
+//
+// A window forgets a token for each that it gains. A token of the prompt stays in it until its last
+// place there has left, and those places have a bit in `last_in_prompt`.
 struct PenaltyLayer : Layer {
   static constexpr unsigned kInPrompt = 0x8000, kMaxCount = 0x7fff;
 
@@ -98,24 +101,40 @@ struct PenaltyLayer : Layer {
     return reinterpret_cast<unsigned*>(tables.entries) + token / 2;
   }
 
+  // Any thread, while no other adds: takes the token at a position out of its entry.
+  static NOINLINE void forget(int position) {
+    const Row& row = shared().row;
+    auto& tables = row.tables().penalty;
+    int token = row.tokens()[position], shift = (token & 1) * 16;
+    if (token < 0) return;
+    unsigned* word = reinterpret_cast<unsigned*>(tables.entries) + token / 2;
+    if (position < row.prompt_length() && !row.state.penalty.counts_prompt) {
+      if (tables.last_in_prompt[position / 8] >> position % 8 & 1)
+        atomicAnd(word, ~(kInPrompt << shift));
+      return;
+    }
+    if ((*static_cast<volatile unsigned*>(word) >> shift & kMaxCount) == kMaxCount) {
+      int* more = excess(token);
+      if (atomicAdd(more, -1) > 0) return;
+      atomicAdd(more, 1);
+    }
+    atomicAdd(word, ~0u << shift);
+  }
+
   static INLINE void count(const Row& row, int token, int position) {
+    if (int window = row.state.penalty.window; position >= window) forget(position - window);
     unsigned* word = mark(row, token);
     int shift = (token & 1) * 16;
     if (position >= kMaxCount) return count_carefully(word, shift, token);
     atomicAdd(word, 1u << shift);
   }
 
-  static INLINE void observe(Row& row, int from, int to) {
-    bool may_fill = max(from, to) > kMaxCount;
-    if (to < from && may_fill) {  // rare enough to count again from the start
-      reset(row);
-      __syncthreads();
-      from = 0;
-    }
+  // The whole block: enters the tokens at some positions.
+  static NOINLINE void enter(int begin, int end, int may_fill) {
+    const Row& row = shared().row;
 #pragma unroll 1
-    for (int position = min(from, to) + threadIdx.x; position < max(from, to);
-         position += kThreads) {
-      int token = row.token(position), shift = token % 2 * 16;
+    for (int position = begin + threadIdx.x; position < end; position += kThreads) {
+      int token = row.tokens()[position], shift = token % 2 * 16;
       bool in_prompt = position < row.prompt_length();
       if (token < 0 || (in_prompt && row.state.penalty.skips_prompt)) continue;
       unsigned* word = mark(row, token);
@@ -124,8 +143,53 @@ struct PenaltyLayer : Layer {
       } else if (may_fill) {
         count_carefully(word, shift, token);
       } else {
-        atomicAdd(word, (to > from ? 1u : ~0u) << shift);
+        atomicAdd(word, 1u << shift);
       }
     }
+  }
+
+  // The whole block: enters the prompt from `first` on, and finds each token's last place in it.
+  // It goes backwards, so that the entries tell what the later rounds have held.
+  static NOINLINE void enter_prompt(int first) {
+    const Row& row = shared().row;
+    auto& tables = row.tables().penalty;
+    const int* tokens = row.tokens();
+#pragma unroll 1
+    for (int end = row.prompt_length(), begin; end > first; end = begin) {
+      begin = (end - 1) & -kThreads;
+      int position = begin + threadIdx.x, token = position < end ? tokens[position] : -1;
+      bool last = token >= 0 && !static_cast<volatile unsigned short*>(tables.entries)[token];
+#pragma unroll 1
+      for (int later = position + 1; last & (later < end); ++later) last = tokens[later] != token;
+      unsigned votes = ballot(last);
+      if (lane() == 0) reinterpret_cast<unsigned*>(tables.last_in_prompt)[position / 32] = votes;
+      __syncthreads();
+      enter(max(begin, first), end, false);
+      __syncthreads();
+    }
+  }
+
+  static NOINLINE void observe(Row&, int from, int to) {
+    Row& row = shared().row;
+    int window = row.state.penalty.window;
+    auto start = [&](int length) { return max(length - window, 0); };
+    // The list of full entries has room for the tokens of one sequence, and not for any more.
+    bool recounts = to < from && row.tables().penalty.excess_owner[0];
+    __syncthreads();
+    if (recounts) {
+      reset(row);
+      __syncthreads();
+      from = 0;
+    }
+    if (from == 0 && window < row.max_seq_len && !row.state.penalty.counts_prompt)
+      enter_prompt(start(from = row.prompt_length()));
+    bool back = to < from;
+#pragma unroll 1
+    for (int position = (back ? max(to, start(from)) : start(from)) + threadIdx.x;
+         position < (back ? from : min(from, start(to))); position += kThreads)
+      forget(position);
+    __syncthreads();
+    enter(back ? start(to) : max(from, start(to)), back ? min(to, start(from)) : to,
+          to > kMaxCount);
   }
 };

@@ -83,16 +83,22 @@ INLINE void apply_mask(Packed& packed, unsigned banned) {
   }
 }
 
-// A span of logits after the edits. Masks come last, so that no edit can undo one.
+// A span of logits after the edits. Masks follow those, so that only a forced token can undo one.
 NOINLINE Span edited_span(const Logit* logits, LayerBits edits, int id) {
   const Row& row = shared().row;
   Span span = unpack(load_span(logits, row.vocab, id));
 #define EDIT(bit, name, L) \
-  if (edits >> bit & 1) L::edit(row, id, span);
-  EDIT_LAYERS(EDIT)
-#undef EDIT
+  if (kStage >> bit & 1 && edits >> bit & 1) L::edit(row, id, span);
+  {
+    constexpr LayerBits kStage = ~kForceLayers;
+    EDIT_LAYERS(EDIT)
+  }
   int ids[] = {id};
   if (edits & kMaskLayers) apply_mask(span, banned_in(edits, ids));
+  if (constexpr LayerBits kStage = kForceLayers; edits & kStage) {
+    EDIT_LAYERS(EDIT)
+  }
+#undef EDIT
   return span;
 }
 

@@ -1,26 +1,46 @@
 // A table of words. Each is stored backwards, and its head, the last token t, is stored as ~t.
+//
+// Each lane compares one entry with the token that it would stand for, and the warp's votes tell
+// which words are whole. So the time follows the table's size, however that is split into words.
 
 #include "core/row.cuh"
 
-// Any thread: where the word with this head starts if its last token stands at position `last`.
-// Negative if the tokens before that position are not the rest of the word.
-INLINE int word_start(const Row& row, const int* words, int count, int head, int last) {
+// One whole warp: looks for the words whose heads are the entries from `begin`, a multiple of 32,
+// to `stop`, with their last token just before `end`. With `any_last`, that token is not compared.
+// For each, one lane calls `found(head, start)`.
+template <class Visit>
+INLINE void find_words(const Row& row, const int* words, int count, int begin, int stop, int end,
+                       bool any_last, Visit found) {
+  int last = any_last ? 0 : row.token(end - 1);
+  int pending = -1;  // the head of a word that has matched up to the entries at hand
 #pragma unroll 1
-  for (int i = head + 1; i < count && words[i] >= 0; ++i)
-    if (--last < 0 || row.token(last) != words[i]) return -1;
-  return last;
+  for (int i = begin + lane(); i - lane() < stop || pending >= 0; i += 32) {
+    int entry = i < count ? words[i] : -1;
+    bool fits = (entry < 0) & (i < stop) & (any_last | (~entry == last));
+    if (!any_lane(fits | (pending >= 0))) continue;
+    unsigned upto = ~0u >> (31 - lane()), heads = ballot(entry < 0) & upto;
+    int first = heads ? 31 - __clz(heads) : 0, head = heads ? i - lane() + first : pending;
+    int start = end - 1 - (i - head);
+    if ((entry >= 0) & (head >= 0) & (start >= 0)) fits = row.token(start) == entry;
+    bool matches = !((ballot(!fits) & upto) >> first);
+    bool is_tail = i + 1 >= count || words[i + 1] < 0;
+    if (matches & is_tail) found(head, start);
+    pending = shuffle(matches & !is_tail ? head : -1, 31);
+  }
 }
 
-// One whole warp, whose lanes share the words: the lane that finds one ending just before `end`
-// calls `found(start)`.
+// The whole block: `found(head, start)` for the words whose other tokens end `length` tokens.
 template <class Visit>
-INLINE void find_words(const Row& row, const int* words, int count, int end, Visit found) {
-  int head = ~row.token(end - 1);
-  if (head >= 0) return;  // a placeholder
+INLINE void find_word_endings(const Row& row, const int* words, int count, int length,
+                              Visit found) {
+  int share = (count + kThreads - 1) / kThreads * 32, begin = warp() * share;
+  find_words(row, words, count, begin, min(begin + share, count), length + 1, true, found);
+}
+
+// One whole warp: whether the n tokens before `a` are those before `b`.
+NOINLINE bool same_tokens(const int* a, const int* b, int n) {
 #pragma unroll 1
-  for (int i = lane(); i < count; i += 32) {
-    if (words[i] != head) continue;
-    int start = word_start(row, words, count, i, end - 1);
-    if (start >= 0) found(start);
-  }
+  for (int back = 1 + lane(); back - lane() <= n; back += 32)
+    if (any_lane(back <= n && !same_token(a[-back], b[-back]))) return false;
+  return true;
 }

@@ -1,0 +1,57 @@
+"""A temperature that acts among the filters: by the entropy, or after them all."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from decoding.kernels.protocol import TINY, Stage
+from decoding.layers.base import BaseSamplingLayer, Values
+from decoding.layers.core.bounds import may
+from decoding.params import FLOAT32_MAX, SamplingParams
+
+
+class DynamicTemperatureLayer(BaseSamplingLayer):
+    """Divides by a temperature within `dynatemp_range` of `temperature`, which the entropy sets.
+
+    The definition is llama.cpp's. Requests with `temperature_last` are `LateTemperatureLayer`'s.
+    """
+
+    stage = Stage.EARLY_FILTER
+    fields = {"least": torch.float32, "range": torch.float32, "exponent": torch.float32}
+    _device_header = "dynamic_temperature.cuh"
+    _needs_history = False
+
+    def pack(self, params: SamplingParams) -> Values:
+        temperature, spread, last = (
+            params.temperature,
+            params.dynatemp_range,
+            params.temperature_last,
+        )
+        if not (spread or (last and temperature not in (0, 1))):
+            return None
+        if last != (self.stage == Stage.LATE_FILTER):
+            return None
+        least = max(temperature - spread, TINY)
+        most = min(max(temperature + spread, TINY), FLOAT32_MAX)
+        return {"least": least, "range": most - least, "exponent": params.dynatemp_exponent}
+
+    def edit(self, logits: Tensor, slots: Tensor) -> None:
+        state, top = self.state, logits.amax(1, keepdim=True)
+        logits -= top.nan_to_num(0, 0, 0)
+        temperature, spread = state.least[slots, None], state.range[slots, None]
+        if may(spread):
+            weights = logits.exp()
+            total = weights.sum(1, keepdim=True)
+            entropy = total.log() + torch.special.entr(weights).sum(1, keepdim=True) / total
+            most = (logits > -math.inf).sum(1, keepdim=True).clamp(min=2).log()
+            share = (entropy / most).clamp(TINY, 1) ** state.exponent[slots, None]
+            temperature = temperature + spread * share
+        logits /= torch.where(top.isfinite(), temperature, 1)
+
+
+class LateTemperatureLayer(DynamicTemperatureLayer):
+    """The temperature after the filters, dynamic or not, as in llama.cpp and Ollama."""
+
+    stage = Stage.LATE_FILTER
+    _device_header = "late_temperature.cuh"

@@ -1,0 +1,98 @@
+"""Long words, many words and long n-grams: they are right, and their cost is a sum of sizes."""
+
+import random
+
+import pytest
+import torch
+
+from decoding import SamplingParams
+from tests.support.backends import on
+from tests.support.checked import Allocations, Checked, seeded
+from tests.support.rows import SMALL, make_rows
+
+
+def nearly_periodic(rng, length):
+    period = rng.choices((0, 1), k=rng.choice((1, 2, 5)))
+    return [2 if rng.random() < 0.01 else period[i % len(period)] for i in range(length)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_long_words_in_texts_that_repeat(backend, seed):
+    rng = random.Random(seed)
+    text = nearly_periodic(rng, 420)
+
+    def word(length, end=None):
+        end = end or rng.randint(length, len(text))
+        return text[end - length : end]
+
+    def words():
+        cuts = [word(n, end) for n in (2, 31, 33, 64, 100) for end in (300, 301, 302, 303)]
+        return [[*w[:-1], rng.choice((w[-1], 3, 4))] for w in cuts if rng.random() < 0.6]
+
+    budget = {"thinking_budget": 3, "thinking_end": word(45), "thinking_message": word(40, 310)}
+    settings = [
+        {"bad_words": words()},
+        {"sequence_bias": [(each, rng.randint(-8, 8) / 4) for each in words()]},
+        {"stop_words": [word(n) for n in (40, 97, 130)], "min_tokens": 20},
+        {"stop_words": [[3, *word(70)], word(120, 301)]},
+        {"dry_multiplier": 0.1, "dry_base": 1.01, "dry_breakers": [word(n) for n in (90, 65, 140)]},
+        budget | {"thinking_start": word(35)},
+        budget | {"thinking_start": [text[0]], "thinking_end": [3]},
+        *({"no_repeat_ngram_size": n} for n in (6, 17, 18, 40, 97)),
+    ]
+    slots = list(range(len(settings)))
+    logits = make_rows("flat", len(slots), SMALL)
+    checked = Checked(backend, len(slots), SMALL, max_bias_entries=1024)
+    checked.setup(slots, seeded(settings), [text[:150]] * len(slots), [text[150:170]] * len(slots))
+    done = 170
+    for end in (299, 300, 301, 306, 420):
+        checked.append(slots, [text[done:end]] * len(slots))
+        added = checked.step(logits, slots).num_tokens
+        checked.rewind([slot for slot in slots if added[slot]], 1)
+        done = end
+
+
+def request(kind, size):
+    """One whose words have `size` tokens, and nearly match a history of zeros everywhere."""
+    word = [1] + [0] * (size - 1)
+    many = [[token + 1, 0] for token in range(max(size // 2, 1))]
+    return {
+        "stop word": {"stop_words": [word]},
+        "stop words": {"stop_words": many},
+        "bad word": {"bad_words": [word]},
+        "bad words": {"bad_words": many},
+        "breaker": {"dry_multiplier": 1, "dry_breakers": [word]},
+        "breakers": {"dry_multiplier": 1, "dry_breakers": many},
+        "bias": {"sequence_bias": [(word, 1)]},
+        "start": {"thinking_budget": 1, "thinking_start": word, "thinking_end": [2]},
+        "end": {"thinking_budget": 10**6, "thinking_start": [0], "thinking_end": word},
+        "n-gram": {"no_repeat_ngram_size": size},
+    }[kind]
+
+
+def work(backend, kind, size, history):
+    """The bytes of the tensors that `setup` makes, and those of a step."""
+    decoder = backend.decoder(1, 8192, max_bias_entries=2048)
+    params, logits = SamplingParams(**request(kind, size)), torch.zeros(1, 8192)
+    with Allocations() as admitted:
+        decoder.setup([0], params, [[0] * (history // 2)], [[0] * (history // 2)])
+    with Allocations() as stepped:
+        assert decoder.forward(logits, [0]).num_tokens == 1
+    return admitted.nbytes, stepped.nbytes
+
+
+WORDS = "stop word", "stop words", "bad word", "bad words", "breaker", "breakers", "bias"
+WORDS += "start", "end"
+
+
+@on("cpu")
+@pytest.mark.parametrize("kind", WORDS)
+def test_2000_tokens_cost_a_step_a_few_times_what_one_does(backend, kind):
+    assert work(backend, kind, 2000, 8000)[1] < 5 * work(backend, kind, 1, 8000)[1]
+
+
+@on("cpu")
+@pytest.mark.parametrize("kind", [*WORDS, "n-gram"])
+def test_a_list_and_a_history_four_times_as_long_cost_far_less_than_16_times(backend, kind):
+    small, large = work(backend, kind, 500, 1000), work(backend, kind, 2000, 4000)
+    assert large[0] < 5.5 * small[0] and large[1] < 5.5 * small[1]
