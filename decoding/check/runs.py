@@ -43,7 +43,8 @@ def _record(result: Any, *names: str) -> Record:
 
 def _start(decoder: DynamicDecodeLayer, requests: list[Settings]) -> list[int]:
     slots = list(range(len(requests)))
-    decoder.setup(slots, [SamplingParams(**each) for each in requests], [PROMPT] * len(slots))
+    prompts = [PROMPT[:1] if "forced_bos_token_id" in each else PROMPT for each in requests]
+    decoder.setup(slots, [SamplingParams(**each) for each in requests], prompts)
     return slots
 
 
