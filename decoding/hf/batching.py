@@ -80,7 +80,7 @@ class Requests:
             params = settings.completed(
                 params, sorted(t for t in state._eos_token_ids if t < vocab)
             )
-            greedy = params.temperature == 0
+            greedy = not settings.samples(params)
         else:
             params, greedy = self._from_settings(arguments), not self._settings["do_sample"]
             if greedy:  # transformers' own greedy step never fails

@@ -76,7 +76,7 @@ class BeamSearch:
         call, vocab, scores = self._call, logits.shape[1], None
         with _refusing():
             division = settings.from_config(call, vocab, input_ids)
-        if division.first or call.config.renormalize_logits or self._wants("output_scores"):
+        if division.first or self._wants("output_scores"):
             # Then all of them do, which keeps their order.
             scores = self._process(input_ids, logits)
             vocab = max(vocab, scores.shape[1])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from decoding.hf.call import Call, callers
+from decoding.hf.settings import samples
 from decoding.params import SamplingParams
 
 Stage = tuple[int, ...]
@@ -93,7 +94,7 @@ def per_sequence(
 def per_row(
     params: list[SamplingParams], seeds: list[int] | None, rows: Rows
 ) -> list[SamplingParams]:
-    if not any(p.temperature for p in params):
+    if not any(map(samples, params)):
         # Any seed will do, and leaves torch's generator alone, as stock does.
         seeded = [p.model_copy(update={"seed": 0}) for p in params]
         return [seeded[i * len(params) // rows.sequences] for i in rows.sequence_of_row]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from decoding.decoder import DynamicDecodeLayer
+from decoding.hf.settings import samples
 from decoding.layers import Stage
 from decoding.params import SamplingParams
 
@@ -24,11 +25,12 @@ def _depth(params: SamplingParams, vocab: int) -> int:
         0 < params.top_p < 1
         or params.top_p_decay < 1
         or params.typical_p < 1
+        or params.top_h
         or params.min_p
         or params.epsilon_cutoff
         or params.eta_cutoff
     )
-    greedy = params.temperature == 0 or (params.top_p == 0 and params.top_k <= 0)
+    greedy = not samples(params) or (params.top_p == 0 and params.top_k <= 0)
     if by_probability or greedy:
         return 0
     return params.top_k if 0 < params.top_k < vocab else vocab
@@ -65,6 +67,10 @@ def before_top_k(decoder: DynamicDecodeLayer, logits: Tensor, slots: Tensor) -> 
 
 def log_probs(logits: Tensor, probs: Tensor, params: Sequence[SamplingParams]) -> Tensor:
     """The logarithm of `probs`, finite for every token that was kept."""
+    # A dynamic temperature that comes last is not known here, so its highest stands for it.
+    late = [p.temperature + p.dynatemp_range if p.temperature_last else 0 for p in params]
+    if any(late):
+        logits = logits / logits.new_tensor([[each or 1] for each in late])
     most, best = probs.max(1, keepdim=True)
     tail = logits - logits.gather(1, best) + most.log()
     tail.masked_fill_(~kept(logits, probs, params), -math.inf)

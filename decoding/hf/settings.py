@@ -10,6 +10,7 @@ from decoding.hf.call import Call
 from decoding.params import SamplingParams
 
 FILTERS = {
+    "TopHLogitsWarper": "top_h",
     "TopKLogitsWarper": "top_k",
     "TopPLogitsWarper": "top_p",
     "MinPLogitsWarper": "min_p",
@@ -19,18 +20,27 @@ FILTERS = {
 }
 _PENALTY = "RepetitionPenaltyLogitsProcessor"
 WARPERS = FILTERS | {"TemperatureLogitsWarper": "temperature"}
-_SAMPLING = WARPERS | {_PENALTY: "repetition_penalty"}
+GIVE_WAY = WARPERS | {_PENALTY: "repetition_penalty"}  # to the caller's `params`
 # Each processor that a layer can replace, and the setting that it was made from.
-_REPLACEABLE = _SAMPLING | {
+_REPLACEABLE = GIVE_WAY | {
     "SequenceBiasLogitsProcessor": "sequence_bias",
     "NoRepeatNGramLogitsProcessor": "no_repeat_ngram_size",
     "NoBadWordsLogitsProcessor": "bad_words_ids",
     "MinLengthLogitsProcessor": "min_length",
     "MinNewTokensLengthLogitsProcessor": "min_new_tokens",
     "SuppressTokensLogitsProcessor": "suppress_tokens",
+    "SuppressTokensAtBeginLogitsProcessor": "begin_suppress_tokens",
+    "ForcedBOSTokenLogitsProcessor": "forced_bos_token_id",
+    "ForcedEOSTokenLogitsProcessor": "forced_eos_token_id",
 }
-GIVE_WAY = _SAMPLING | {"TopHLogitsWarper": "top_h"}  # to the caller's `params`
-_BEAM_FIELDS = ("beam_width", "length_penalty", "early_stopping", "beam_diversity_rate", "n_best")
+_BEAM_FIELDS = (
+    "beam_width",
+    "length_penalty",
+    "early_stopping",
+    "beam_diversity_rate",
+    "renormalize_logits",
+    "n_best",
+)
 
 
 class Division(NamedTuple):
@@ -65,11 +75,27 @@ def _beside_params(call: Call) -> list[Any]:
     return [p for p in _processors(call) if call.kind(p) not in GIVE_WAY]
 
 
+def _suppresses(call: Call, forced: list[int]) -> bool:
+    """transformers suppresses tokens after it has forced them, and the decoder before."""
+    config = call.config
+    return bool(
+        {*(config.suppress_tokens or ()), *(config.begin_suppress_tokens or ())} & {*forced}
+    )
+
+
 def _can_replace(call: Call, processor: Any, ends: list[int], vocab: int, prompts: Tensor) -> bool:
     """Whether a layer does just what this processor does, after these prompts."""
     name = _REPLACEABLE.get(call.kind(processor) or "") if call.from_config else None
-    if name == "sequence_bias":
-        return all(len(tokens) == 1 for tokens in processor.sequence_bias)
+    if name == "sequence_bias":  # older versions overlook a word that is longer than the sequence
+        return max(map(len, processor.sequence_bias)) <= max(prompts.shape[1], 1)
+    if name == "begin_suppress_tokens":
+        known = all(0 <= token < vocab for token in call.config.begin_suppress_tokens)
+        return known and processor.begin_index == prompts.shape[1]
+    if name == "forced_bos_token_id":
+        return prompts.shape[1] == 1 and not _suppresses(call, [processor.bos_token_id])
+    if name == "forced_eos_token_id":
+        ends_there = any(call.kind(c) == "MaxLengthCriteria" for c in call.criteria)
+        return ends_there and not _suppresses(call, processor.eos_token_id.tolist())
     if name == "no_repeat_ngram_size":  # transformers lets one image placeholder match another
         return bool(((prompts >= 0) & (prompts < vocab)).all())
     if name == "bad_words_ids":  # transformers overlooks a word that is longer than the sequence
@@ -81,6 +107,10 @@ def _can_replace(call: Call, processor: Any, ends: list[int], vocab: int, prompt
     return name is not None
 
 
+def _biased_words(processors: list[Any]) -> list[Sequence[int]]:
+    return [word for p in processors for word in getattr(p, "sequence_bias", ())]
+
+
 def from_config(call: Call, vocab: int, prompts: Tensor) -> Division:
     """Replace as many of the last processors as possible, which keeps the order of them all."""
     config, ends, first = call.config, end_ids(call, vocab), _processors(call)
@@ -89,13 +119,18 @@ def from_config(call: Call, vocab: int, prompts: Tensor) -> Division:
     while first and _can_replace(call, first[-1], ends, vocab, prompts):
         # Later versions hide the padding from the penalty, though not from the bans.
         if getattr(first[-1], "prompt_ignore_length", None) is not None:
-            if config.no_repeat_ngram_size or config.bad_words_ids:
+            phrases = any(len(word) > 1 for word in _biased_words(first))
+            if config.no_repeat_ngram_size or config.bad_words_ids or phrases:
                 break
             without_padding = True
         replaced.insert(0, first.pop())
     names = [_REPLACEABLE[type(processor).__name__] for processor in replaced]
     if (config.num_beams or 1) > 1:
         names += ["num_beams", "num_return_sequences", "length_penalty", "early_stopping"]
+        if any(call.kind(p) == "LogitNormalization" for p in call.processors):
+            names.append("renormalize_logits")
+    if "forced_eos_token_id" in names:
+        names.append("max_length")
     settings = {"top_k": 0, "do_sample": config.do_sample, "eos_token_id": ends}
     settings |= {name: getattr(config, name) for name in names}
     params = SamplingParams.from_generation_config(settings, prompts.shape[1])
@@ -120,12 +155,17 @@ def list_params(params: Any, prompts: int) -> list[SamplingParams]:
     return each
 
 
+def samples(params: SamplingParams) -> bool:
+    """Whether there is a temperature above 0."""
+    return bool(params.temperature or params.dynatemp_range)
+
+
 def refuse_clashes(arguments: Mapping[str, Any], params: Sequence[SamplingParams]) -> None:
     """Refuse the arguments that `params` would override."""
     given = {name for name, value in arguments.items() if value is not None}
     if clashes := sorted(given & {*GIVE_WAY.values()}):
         raise ValueError(f"params takes the place of {', '.join(clashes)}; set that in params")
-    if "do_sample" in given and not arguments["do_sample"] and any(p.temperature for p in params):
+    if "do_sample" in given and not arguments["do_sample"] and any(map(samples, params)):
         raise ValueError("params takes the place of do_sample=False; set temperature=0 in params")
 
 

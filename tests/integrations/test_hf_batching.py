@@ -17,6 +17,7 @@ from tests.support.hf import VOCAB, installed, new_model, steps, transformers
 cpu = on("cpu")
 devices = on("cpu", "gpu")
 PROMPTS = [[5, 9, 33, 7, 21], [40, 2, 17], [12], list(range(3, 24))]  # the last takes two batches
+WATERMARK = transformers.WatermarkingConfig()
 PARAMS = [
     SamplingParams(temperature=0, repetition_penalty=2, frequency_penalty=1),
     SamplingParams(top_k=20, top_p=0.9, presence_penalty=2, seed=1),
@@ -227,7 +228,7 @@ def test_slots_are_used_again_also_under_one_request_id(model):
         ({}, {"params": SamplingParams(logprobs=0, return_rank=True)}, "params.return_rank"),
         ({}, {"params": SamplingParams(beam_width=2)}, "params.beam_width"),
         ({}, {"layers": [object]}, "cannot honour layers"),
-        ({"do_sample": True, "top_h": 0.5}, {"params": PARAMS[0]}, "config sets top_h"),
+        ({"watermarking_config": WATERMARK}, {"params": PARAMS[0]}, "sets watermarking_config"),
     ],
 )
 def test_what_a_request_cannot_have_is_refused_at_once(model, settings, arguments, message):

@@ -49,6 +49,7 @@ def test_a_kept_token_whose_probability_underflows_does_not_look_cut(backend, se
     [
         (SamplingParams(temperature=0.1, logit_bias={1: 1, 2: CUT}), [0, -110, CUT, -880]),
         (SamplingParams(temperature=0.1, top_k=2, logit_bias={2: 4}), [0, CUT, -110, CUT]),
+        (SamplingParams(temperature=0.1, temperature_last=True, top_k=3), [0, -120, -150, CUT]),
         (SamplingParams(temperature=0), [0, CUT, CUT, CUT]),
         (SamplingParams(temperature=0.1, allowed_ids=[1, 2]), [CUT, 0, -30, CUT]),
     ],
