@@ -6,6 +6,8 @@ on nothing else. `kernels/random.cuh` computes the same on the GPU.
 
 from enum import IntEnum
 
+ROUNDS, MULTIPLIERS, KEY_STEPS = 10, (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
+
 _WORD = 0xFFFFFFFF
 
 
@@ -24,15 +26,16 @@ def philox(seed: int, position: int, purpose: int, attempt: int = 0) -> tuple[in
     """Return two random 64-bit numbers."""
     key0, key1 = seed & _WORD, (seed >> 32) & _WORD
     a, b, c, d = position & _WORD, (position >> 32) & _WORD, int(purpose), attempt
-    for _ in range(10):
-        first, second = 0xD2511F53 * a, 0xCD9E8D57 * c
+    (times0, times1), (step0, step1) = MULTIPLIERS, KEY_STEPS
+    for _ in range(ROUNDS):
+        first, second = times0 * a, times1 * c
         a, b, c, d = (
             (second >> 32) ^ b ^ key0,
             second & _WORD,
             (first >> 32) ^ d ^ key1,
             first & _WORD,
         )
-        key0, key1 = (key0 + 0x9E3779B9) & _WORD, (key1 + 0xBB67AE85) & _WORD
+        key0, key1 = (key0 + step0) & _WORD, (key1 + step1) & _WORD
     return a << 32 | b, c << 32 | d
 
 

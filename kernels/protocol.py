@@ -3,13 +3,14 @@
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from enum import Enum, IntEnum, auto
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from decoding.kernels.rows import Rows
 from decoding.result import DecodeResult
 
 TILE = 256
@@ -147,6 +148,10 @@ class LayerSpec:
     """The rows that it draws for, if it draws."""
     steps_apart: bool = False
     """Whether its requests take a step of their own, and so can have no drafts verified."""
+    rescues: bool = False
+    """Whether it may give a token to a row that would fail."""
+    ignores_spare: bool = False
+    """Whether its `edit` in torch leaves the rows of the spare slot as they are."""
 
 
 Result = TypeVar("Result")
@@ -227,30 +232,32 @@ class Scored(NamedTuple):
     slots: Tensor
     values: Tensor  # [n, V]: the logits of the distribution that each row's log-probs are of
     tokens: Tensor
-    rows: Tensor  # their numbers in the result
+    rows: Rows  # of the result
 
 
 @dataclass
 class Plan:
-    """How to sample some rows on the torch back end: the counterpart of the kernels' `Plan`."""
+    """How to sample some rows on the torch back end: the counterpart of the kernels' `Plan`.
 
-    seeds: list[int]
-    positions: list[int]
-    top_k: Tensor = field(init=False)  # 0 is off
-    top_p: Tensor = field(init=False)  # 1 is off
-    clipped: Tensor = field(init=False)
-    joint: Tensor = field(init=False)  # top-p is measured on the row before top-k
-    late: Tensor = field(init=False)  # a filter follows top-p
-    needs_final: Tensor = field(init=False)  # the distribution of the draw is reported
-    certain: list[int] = field(init=False)  # after the draw: the rows that had no other choice
+    Each tensor is `[n]`. None says that no row has that feature, so its work is left out.
+    """
 
-    def turn_off(self, device: torch.device) -> "Plan":
-        """Set every row to draw from its logits as they are."""
-        rows = len(self.seeds)
-        self.top_k = torch.zeros(rows, dtype=torch.int32, device=device)
-        self.top_p = torch.ones(rows, dtype=torch.float32, device=device)
-        self.clipped = self.joint = self.late = self.needs_final = self.top_k.bool()
-        return self
+    seeds: Tensor
+    positions: Tensor
+    top_k: Tensor | None = None  # 0 is off
+    top_p: Tensor | None = None  # 1 is off
+    clipped: Tensor | None = None
+    joint: Tensor | None = None  # top-p is measured on the row before top-k
+    late: Tensor | None = None  # a filter follows top-p
+    needs_final: Tensor | None = None  # the distribution of the draw is reported
+    draws: bool = True  # or else only that is needed, and the token of rows that have no choice
+    all_have_k: bool = False  # of the rows that draw
+    most_k: int = 0  # a bound on `top_k`
+    same_k: bool = False  # every k is `most_k`
+
+    def of(self, rows: slice) -> "Plan":
+        parts: dict[str, Any] = {k: x[rows] for k, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, **parts)
 
 
 class Driver(Enum):

@@ -10,6 +10,8 @@ from torch import Tensor
 from decoding.capacity import Capacity
 from decoding.kernels.layout import CODES, Layout, Section
 from decoding.kernels.protocol import REWIND_WINDOW
+from decoding.kernels.rows import Rows, on_host
+from decoding.kernels.seen import Seen
 from decoding.result import Fault, FinishReason
 
 # `finish` and `length` must share 16 bytes, which are loaded and stored as one: a block that races
@@ -114,6 +116,7 @@ class Storage:
             self.tokens = torch.zeros(slots, capacity.max_seq_len, dtype=torch.int32, device=device)
         self.core = Views(self, layout.sections["core"])
         self.read_core = Reader(self, layout.sections["core"])
+        self.seen = Seen(layout, self.spare)
 
     @property
     def nbytes(self) -> int:
@@ -121,15 +124,17 @@ class Storage:
 
     def index(self, slots: Tensor) -> Tensor:
         """The slots as int64, with the spare one for each that does not exist."""
+        if on_host(slots) and all(0 <= slot <= self.spare for slot in slots.tolist()):
+            return slots.long()
         return slots.long().clamp(-1, self.spare) % (self.spare + 1)
 
     def running(self, slots: Tensor) -> Tensor:
         """Which of these slots hold an unfinished request."""
-        return self.core.live[slots] > self.core.finish[slots]
+        return (self.core.live > self.core.finish).index_select(0, slots)
 
     def using(self, slots: Tensor, layers: int) -> Tensor:
         """Which of these slots hold a request that uses one of the layers with these bits."""
-        return self.core.uses[slots] & layers != 0
+        return self.core.uses.index_select(0, slots) & layers != 0
 
     def only(self, slots: Tensor, layers: int, users: bool = True) -> Tensor:
         """The users of these layers among any slots, or else the others, and -1 for the rest."""
@@ -137,11 +142,19 @@ class Storage:
 
     def generated(self, slots: Tensor) -> Tensor:
         """The lengths of these slots' outputs."""
-        return self.core.length[slots] - self.core.prompt_length[slots]
+        return (self.core.length - self.core.prompt_length).index_select(0, slots)
 
-    def fail(self, slots: Tensor, fault: Fault) -> None:
-        """End the requests in these slots with an error."""
-        self.core.finish[slots], self.core.fault[slots] = int(FinishReason.ERROR), int(fault)
+    def fail(self, slots: Tensor, fault: Fault | Tensor, failed: Tensor) -> None:
+        """End the requests of the `failed` rows with an error. A tensor has each row's `Fault`."""
+        if not (rows := Rows(failed)):
+            return
+        core, slots = self.core, rows.slots(slots, self.spare)
+        core.finish.index_fill_(0, slots, int(FinishReason.ERROR))
+        core.finish[self.spare].zero_()
+        if isinstance(fault, Tensor):
+            core.fault.index_copy_(0, slots, rows.take(fault).byte())
+        else:
+            core.fault.index_fill_(0, slots, int(fault))
 
     def outcome(self, slots: Tensor) -> Outcome:
         """For any slots as callers give them. A free or invalid one is an error, and -1 is none."""

@@ -33,5 +33,5 @@ class AllowedIdsLayer(BaseSamplingLayer):
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
         counts = self.state.count[slots, None]
-        bits = self.state.bits[slots, : int(counts.max())]
+        bits = self.state.bits[slots, : self._most("count", self.capacity.table_width // 32)]
         apply_bitmask(logits, bits * (torch.arange(bits.shape[1], device=self.device) < counts))

@@ -22,6 +22,7 @@ class BadWordsLayer(BaseSamplingLayer):
         "marks": torch.int32,
     }
     _device_header = "bad_words.cuh"
+    _ignores_spare = True
     _shardable = True
 
     def tables(self) -> Tables:

@@ -60,6 +60,7 @@ class BaseSamplingLayer:
     _step_input: ClassVar[str | None] = None
     _route: ClassVar[Route | None] = None
     _steps_apart: ClassVar[bool] = False
+    _ignores_spare: ClassVar[bool] = False
 
     _member: Member  # given by the slots that the layer joins
 
@@ -262,6 +263,14 @@ class BaseSamplingLayer:
         return storage.tokens_at(slots, storage.core.length[slots, None] + steps)
 
     # What the torch back end calls on the built-in layers.
+
+    def _any(self, field: str, test: Callable[[Any], bool] = bool) -> bool:
+        """Whether some request may have been packed with a value that passes the test."""
+        return self._slots.storage.seen.any(self._member.spec.name, field, test)
+
+    def _most(self, field: str, limit: int) -> int:
+        """A bound on what `pack` has given any request in this field, which is at most `limit`."""
+        return self._slots.storage.seen.most(self._member.spec.name, field, limit)
 
     def _configure(self, plan: Plan, slots: Tensor) -> None:
         """Write the layer's part of the plan. In slots that do not use it, its fields are 0."""

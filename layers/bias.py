@@ -8,9 +8,9 @@ from torch import Tensor
 
 from decoding.capacity import Capacity
 from decoding.kernels.protocol import TILE, Stage
+from decoding.kernels.rows import bound, may
 from decoding.kernels.storage import Storage, Views
 from decoding.layers.base import BaseSamplingLayer, LayerFactory, Tables, Values
-from decoding.layers.core.bounds import bound, may
 from decoding.layers.core.words import Words
 from decoding.params import FLOAT32_MAX, SamplingParams
 
@@ -67,6 +67,7 @@ class LogitBiasLayer(BaseSamplingLayer):
     stage = Stage.PENALTY
     fields = {"count": torch.int32, "words": torch.int32, "late": torch.bool}  # see bias.cuh
     _device_header = "bias.cuh"
+    _ignores_spare = True
     _shardable = True
 
     def tables(self) -> Tables:
@@ -109,6 +110,7 @@ class LateLogitBiasLayer(BaseSamplingLayer):
 
     stage = Stage.PENALTY
     _device_header = "late_bias.cuh"
+    _ignores_spare = True
     _needs_history = False
     _shardable = True
 

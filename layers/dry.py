@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from decoding.kernels.protocol import TILE, Stage, TokenChange
+from decoding.kernels.rows import bound, may, on_host
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
-from decoding.layers.core.bounds import bound, may, on_host
 from decoding.layers.core.substrings import repeats
 from decoding.layers.core.words import FEW, Words, pack_words
 from decoding.params import FLOAT32_MAX, SamplingParams
@@ -31,6 +31,7 @@ class DryLayer(BaseSamplingLayer):
         "filled": torch.int32,  # the hash table has entries
     }
     _device_header = "dry.cuh"
+    _ignores_spare = True
     _shardable = True
 
     def tables(self) -> Tables:

@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.rules import Softmax
 from decoding.kernels.protocol import TINY, Stage
+from decoding.kernels.rows import may
 from decoding.layers.base import BaseSamplingLayer, Values
-from decoding.layers.core.bounds import may
 from decoding.params import FLOAT32_MAX, SamplingParams
 
 
@@ -41,9 +42,7 @@ class DynamicTemperatureLayer(BaseSamplingLayer):
         logits -= top.nan_to_num(0, 0, 0)
         temperature, spread = state.least[slots, None], state.range[slots, None]
         if may(spread):
-            weights = logits.exp()
-            total = weights.sum(1, keepdim=True)
-            entropy = total.log() + torch.special.entr(weights).sum(1, keepdim=True) / total
+            entropy = Softmax(logits).entropy()
             most = (logits > -math.inf).sum(1, keepdim=True).clamp(min=2).log()
             share = (entropy / most).clamp(TINY, 1) ** state.exponent[slots, None]
             temperature = temperature + spread * share

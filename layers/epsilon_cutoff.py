@@ -5,14 +5,15 @@ import math
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.rules import ONE, Softmax
 from decoding.kernels.protocol import ROUNDING, TINY, Stage
 from decoding.layers.base import BaseSamplingLayer, Values
 from decoding.params import SamplingParams
 
 
-def cut_(logits: Tensor, probs: Tensor, cutoff: Tensor) -> None:
+def cut_(logits: Tensor, softmax: Softmax, cutoff: Tensor) -> None:
     """Mask the tokens whose probability is below `cutoff` `[n, 1]`, but for the best."""
-    logits.masked_fill_(probs < cutoff.minimum(probs.amax(1, keepdim=True)), -math.inf)
+    logits.masked_fill_(softmax.weights < (cutoff * softmax.mass).clamp_(max=ONE), -math.inf)
 
 
 class EpsilonCutoffLayer(BaseSamplingLayer):
@@ -28,4 +29,4 @@ class EpsilonCutoffLayer(BaseSamplingLayer):
         return {"cutoff": max(cutoff * ROUNDING, TINY)} if cutoff else None
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
-        cut_(logits, logits.softmax(1, dtype=torch.float64), self.state.cutoff[slots, None])
+        cut_(logits, Softmax(logits), self.state.cutoff[slots, None])

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.rules import Softmax
 from decoding.kernels.protocol import ROUNDING, TINY, Stage
 from decoding.layers.base import BaseSamplingLayer, Values
 from decoding.layers.epsilon_cutoff import cut_
@@ -25,7 +26,6 @@ class EtaCutoffLayer(BaseSamplingLayer):
         return {"cutoff": max(eta * ROUNDING, TINY), "root": math.sqrt(eta)}
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
-        probs = logits.softmax(1, dtype=torch.float64)
-        entropy = torch.special.entr(probs).sum(1, keepdim=True)
-        adaptive = self.state.root[slots, None] * (-entropy).exp()
-        cut_(logits, probs, adaptive.minimum(self.state.cutoff[slots, None]))
+        softmax = Softmax(logits)
+        adaptive = self.state.root[slots, None] * softmax.entropy().neg_().exp_()
+        cut_(logits, softmax, adaptive.minimum(self.state.cutoff[slots, None]))

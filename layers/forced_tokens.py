@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from decoding.kernels.protocol import Stage
+from decoding.kernels.rows import bound, may
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
-from decoding.layers.core.bounds import bound, may
 from decoding.params import INT32_MAX, SamplingParams
 
 
@@ -17,6 +17,7 @@ class ForcedTokensLayer(BaseSamplingLayer):
     stage = Stage.FORCE
     fields = {"count": torch.int32, "max_tokens": torch.int32, "begins": torch.bool}
     _device_header = "forced_tokens.cuh"
+    _ignores_spare = True
     _needs_history = False
     _shardable = True
 

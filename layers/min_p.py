@@ -22,6 +22,7 @@ class MinPLayer(BaseSamplingLayer):
     _device_header = "min_p.cuh"
     _needs_history = False
     _shardable = True
+    _ignores_spare = True
 
     def _lineup(self) -> Sequence[LayerFactory]:
         return MinPLayer, LateMinPLayer

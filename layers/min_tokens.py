@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from decoding.kernels.protocol import Stage
+from decoding.kernels.rows import bound
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
-from decoding.layers.core.bounds import bound
 from decoding.layers.stop_criteria import pack_end_ids
 from decoding.params import SamplingParams
 
@@ -26,6 +26,7 @@ class MinTokensLayer(BaseSamplingLayer):
         "forced": torch.bool,  # there is a `forced_bos_token_id`
     }
     _device_header = "min_tokens.cuh"
+    _ignores_spare = True
     _needs_history = False
     _shardable = True
 

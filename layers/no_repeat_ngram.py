@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from decoding.kernels.protocol import Stage
+from decoding.kernels.rows import bound
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
-from decoding.layers.core.bounds import bound, largest
 from decoding.layers.core.substrings import repeats
 from decoding.params import SamplingParams
 
@@ -18,6 +18,7 @@ class NoRepeatNgramLayer(BaseSamplingLayer):
     stage = Stage.MASK
     fields = {"size": torch.int32, "marks": torch.int32}
     _device_header = "no_repeat_ngram.cuh"
+    _ignores_spare = True
     _shardable = True
 
     def tables(self) -> Tables:
@@ -35,7 +36,7 @@ class NoRepeatNgramLayer(BaseSamplingLayer):
         # Column d is the token d places before the last. The one after it may be banned.
         steps = torch.arange(bound(lengths, longest) + 1, device=self.device)
         backwards = storage.tokens_at(slots, lengths - 1 - steps)
-        limit = largest(self._slots, lambda params: params.no_repeat_ngram_size - 1, longest)
+        limit = min(self._most("size", longest + 1) - 1, longest)
         tokens = backwards[:, :-1]
         banned = (repeats(backwards, context, limit)[:, 1:] == context) & (tokens >= 0)
         ceilings = torch.where(banned, -math.inf, math.inf)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from decoding.kernels.portable.rules import repeat_penalty
 from decoding.kernels.protocol import TILE, Stage, TokenChange
+from decoding.kernels.rows import may, on_host
 from decoding.layers.base import BaseSamplingLayer, LayerFactory, Tables, Values
 from decoding.layers.bias import LateLogitBiasLayer, bias_layers
-from decoding.layers.core.bounds import may, on_host
 from decoding.layers.min_tokens import MinTokensLayer
 from decoding.layers.temperature import TemperatureLayer
 from decoding.params import INT32_MAX, SamplingParams
@@ -42,6 +42,7 @@ class PenaltyLayer(BaseSamplingLayer):
         "extreme": torch.bool,  # whether the kernels' quick arithmetic would not do
     }
     _device_header = "penalty.cuh"
+    _ignores_spare = True
     _shardable = True
 
     def _lineup(self) -> Sequence[LayerFactory]:
@@ -134,7 +135,7 @@ class PenaltyLayer(BaseSamplingLayer):
         logits[at] = torch.where(entries != 0, self._penalized(given, counts, owners), given)
 
     def reset(self, slots: Tensor) -> None:
-        self.state.entries[slots] = 0
+        self.state.entries.index_fill_(0, slots, 0)
 
     def _mark_last(self, slots: Tensor, prompts: Tensor) -> None:
         """Set the bit of each position whose token does not come again in the prompt."""

@@ -33,14 +33,15 @@ class ScoresLayer(BaseSamplingLayer):
     def _report(self, scored: Scored, result: DecodeResult) -> None:
         slots, values, tokens, rows = scored
         ranks = (values >= values.gather(1, tokens[:, None])).count_nonzero(1)
-        result.ranks[rows] = ranks * self.state.ranks[slots]
-        counts = self.state.count[slots, None]
-        if most := int(counts.max()):
-            given = torch.arange(most, device=self.device) < counts
-            ids = self.state.ids[slots, :most].long() * given
-            row, place = given.nonzero(as_tuple=True)
-            at = rows[row], self._slots.storage.core.logprobs[slots[row]] + place
-            result.top_ids[at], result.top_log_probs[at] = (
-                ids[given],
-                log_probs_at(values, ids)[given],
-            )
+        rows.put_(result.ranks, ranks * self.state.ranks[slots])
+        if most := self._most("count", self.capacity.max_logprobs):
+            ids = self.state.ids[slots, :most].long()
+            places = torch.arange(self.capacity.max_logprobs, device=self.device)
+            places = places - self._slots.storage.core.logprobs[slots, None]
+            given = (places >= 0) & (places < self.state.count[slots, None])
+            ids = ids.gather(1, places.mul_(given)) * given
+            for top, new in (
+                (result.top_ids, ids),
+                (result.top_log_probs, log_probs_at(values, ids)),
+            ):
+                rows.put_(top, torch.where(given, new, rows.take(top)))

@@ -50,9 +50,13 @@ class StopCriteriaLayer(BaseSamplingLayer):
 
     def _finish(self, slots: Tensor, lengths: Tensor) -> Tensor:
         storage, state = self._slots.storage, self.state
-        tokens, counts = storage.tokens_at(slots, lengths - 1), state.count[slots, None]
-        ends = torch.zeros_like(tokens, dtype=torch.bool)
-        for place in range(int(counts.max())):
-            ends |= (tokens == state.end_ids[slots, place, None]) & (place < counts)
         full = lengths - storage.core.prompt_length[slots, None] >= state.max_tokens[slots, None]
-        return torch.where(ends, FinishReason.END_ID, full * FinishReason.LENGTH)
+        reasons = full * FinishReason.LENGTH
+        if most := self._most("count", self.capacity.max_end_ids):
+            ends = (
+                storage.tokens_at(slots, lengths - 1)[:, :, None]
+                == state.end_ids[slots, None, :most]
+            )
+            ends &= torch.arange(most, device=self.device) < state.count[slots, None, None]
+            reasons.masked_fill_(ends.any(2), FinishReason.END_ID)
+        return reasons

@@ -20,6 +20,7 @@ class TemperatureLayer(BaseSamplingLayer):
     _device_header = "temperature.cuh"
     _needs_history = False
     _shardable = True
+    _ignores_spare = True
 
     def pack(self, params: SamplingParams) -> Values:
         if params.temperature in (0, 1) or params.temperature_last or params.dynatemp_range:

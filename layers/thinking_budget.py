@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from decoding.kernels.protocol import Stage, TokenChange
+from decoding.kernels.rows import bound, may
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
-from decoding.layers.core.bounds import bound, largest, may
 from decoding.layers.core.substrings import repeats
 from decoding.layers.core.words import Words, check_words
 from decoding.params import SamplingParams
@@ -34,6 +34,7 @@ class ThinkingBudgetLayer(BaseSamplingLayer):
         torch.int32,
     )
     _device_header = "thinking_budget.cuh"
+    _ignores_spare = True
     _shardable = True
 
     def tables(self) -> Tables:
@@ -55,11 +56,8 @@ class ThinkingBudgetLayer(BaseSamplingLayer):
 
     def _steps(self, lengths: Tensor) -> Tensor:
         """0, 1, ..., as far as these lengths of markers."""
-
-        def size(params: SamplingParams) -> int:
-            return len(params.thinking_start + params.thinking_message + params.thinking_end)
-
-        limit = largest(self._slots, size, self.capacity.max_word_tokens)
+        room = self.capacity.max_word_tokens
+        limit = max(self._most("start_length", room), self._most("forced_length", room))
         return torch.arange(bound(lengths, limit), device=self.device)
 
     def _markers(self, slots: Tensor, places: Tensor) -> Tensor:

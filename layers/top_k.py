@@ -32,3 +32,5 @@ class TopKSamplingLayer(DrawingLayer):
 
     def _configure(self, plan: Plan, slots: Tensor) -> None:
         plan.top_k = self.state.k.index_select(0, slots)
+        plan.most_k = most = self._most("k", self.capacity.vocab_size)
+        plan.same_k = not self._any("k", lambda k: 0 < k < most)

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from decoding.kernels.protocol import Stage
+from decoding.kernels.portable.rules import total
+from decoding.kernels.protocol import TINY, Stage
 from decoding.layers.base import BaseSamplingLayer, Values
 from decoding.params import SamplingParams
 
@@ -25,10 +26,12 @@ class TopNSigmaLayer(BaseSamplingLayer):
         return {"n": params.top_n_sigma} if params.top_n_sigma else None
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
-        top, masked = logits.amax(1, keepdim=True).double(), logits == -math.inf
-        depths = (top - logits).masked_fill_(masked, 0)
-        count = (~masked).sum(1, keepdim=True)
-        mean = depths.sum(1, keepdim=True) / count
-        variance = depths.square_().sum(1, keepdim=True) / count - mean.square()
-        floor = top - self.state.n[slots, None] * variance.clamp(min=0).sqrt()
-        logits.masked_fill_(logits < floor.to(logits.dtype), -math.inf)
+        half = logits.amax(1, keepdim=True).mul_(0.5)
+        present = torch.ne(logits, -math.inf, out=torch.empty_like(logits))
+        # Halves cannot overflow, and shares of the greatest can be summed exactly.
+        depths = torch.sub(half, logits, alpha=0.5).nan_to_num_(0, 0)
+        unit, count = depths.amax(1, keepdim=True).clamp_(min=TINY), present.sum(1, keepdim=True)
+        mean = total(depths.div_(unit)) / count
+        variance = total(depths.sub_(mean).mul_(present).square_()) / count
+        floor = half.sub_(variance.sqrt_().mul_(self.state.n[slots, None]).mul_(unit)).mul_(2)
+        logits.masked_fill_(logits < floor.nan_to_num_(-math.inf, -math.inf, -math.inf), -math.inf)

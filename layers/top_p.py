@@ -1,13 +1,13 @@
 """Top-p sampling, and the decay of p."""
 
-import functools
 import math
+import operator
 
 import torch
 from torch import Tensor
 
 from decoding.kernels.protocol import TINY, Plan, Route
-from decoding.kernels.storage import Reader
+from decoding.kernels.rows import bound
 from decoding.layers.base import Values
 from decoding.layers.drawing import DrawingLayer
 from decoding.layers.top_k import top_k_of
@@ -53,25 +53,26 @@ class TopPSamplingLayer(DrawingLayer):
     def _reads_history(self, params: SamplingParams) -> bool:
         return params.top_p_decay < 1 and params.top_p_reset_id is not None
 
-    @functools.cached_property
-    def _read(self) -> Reader:
-        return Reader(self._slots.storage, self.state._section)
-
     def _configure(self, plan: Plan, slots: Tensor) -> None:
-        states, ps = self._read(slots), []
-        for slot, state, steps in zip(slots.tolist(), states, plan.positions, strict=True):
-            if state.log2_decay and state.reset_id >= 0:
-                steps = self._steps_since(slot, state.reset_id)
-            ps.append(max(state.p * 2 ** (steps * state.log2_decay), state.least) or 1)
-        plan.top_p = torch.tensor(ps, dtype=torch.float32, device=self.device)
-        if any(clipped := [state.clipped > 0 for state in states]):
-            plan.clipped = torch.tensor(clipped, device=self.device)
-        if any(joint := [state.joint > 0 for state in states]):
-            plan.joint = torch.tensor(joint, device=self.device)
+        state = self.state
+        p = state.p.index_select(0, slots)
+        if self._any("log2_decay"):
+            steps = plan.positions
+            if self._any("reset_id", lambda token: token >= 0):
+                steps = steps.minimum(self._steps_since_reset(slots))
+            p = (p * (steps * state.log2_decay[slots]).exp2_()).maximum(state.least[slots])
+        plan.top_p = p.masked_fill_(p == 0, 1) if self._any("p", operator.not_) else p
+        if self._any("clipped"):
+            plan.clipped = state.clipped.index_select(0, slots)
+        if plan.top_k is not None and self._any("joint"):
+            plan.joint = state.joint.index_select(0, slots)
 
-    def _steps_since(self, slot: int, token: int) -> int:
-        """How many tokens of the slot's output follow the last `token`; all, if there is none."""
-        storage = self._slots.storage
-        output = storage.tokens[slot, storage.core.prompt_length[slot] : storage.core.length[slot]]
-        places = (output == token).nonzero()
-        return len(output) - (int(places[-1]) + 1 if len(places) else 0)
+    def _steps_since_reset(self, slots: Tensor) -> Tensor:
+        """How many tokens of each sequence follow the last reset id; all, if there is none."""
+        storage, wanted = self._slots.storage, self.state.reset_id[slots, None]
+        lengths = storage.core.length[slots]
+        width = bound(lengths, self.capacity.max_seq_len)
+        ends = torch.arange(1, width + 1, dtype=torch.int32, device=self.device)
+        tokens = storage.tokens[slots.clamp(max=storage.spare - 1), :width]  # the spare has none
+        resets = (tokens == wanted) & (ends <= lengths[:, None])
+        return lengths - (ends * resets).amax(1)

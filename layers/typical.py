@@ -5,7 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.rules import Cdf, Softmax, as_share, by_cell, part
 from decoding.kernels.protocol import ROUNDING, TINY, Stage
+from decoding.kernels.rows import may, on_host
 from decoding.layers.base import BaseSamplingLayer, Values
 from decoding.params import SamplingParams
 
@@ -25,16 +27,18 @@ class TypicalLayer(BaseSamplingLayer):
         return {"p": max(params.typical_p * ROUNDING, TINY)} if params.typical_p < 1 else None
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
-        p = self.state.p[slots, None].double()
-        log_probs = logits.log_softmax(1, dtype=torch.float64)
-        probs = log_probs.exp()
-        distances = (log_probs - (probs * log_probs).nansum(1, keepdim=True)).abs_()
-        count = 64  # most sets are small, and a sort of the whole row is slow
+        softmax = Softmax(logits)
+        mean, p = softmax.mean_level(), self.state.p[slots, None]
+        distances, masses = softmax.levels.sub_(mean).abs_(), softmax.masses
+        last = by_cell(lambda mass, p: part(mass, as_share(p)) - 1, softmax.mass, p)
+        width = logits.shape[1]
+        count = 64 if on_host(logits) else width  # most sets are small, and a whole sort is slow
         while True:
-            nearest, ids = distances.topk(min(count, logits.shape[1]), largest=False)
-            short = probs.gather(1, ids).cumsum(1) < p
-            if count >= logits.shape[1] or not short[:, -1].any():
+            nearest, ids = (
+                distances.topk(count, largest=False) if count < width else distances.sort()
+            )
+            cdf = Cdf(masses.gather(1, ids))
+            if count >= width or not may(cdf.total <= last):
                 break
             count *= 16
-        radius = nearest.gather(1, short[:, :-1].sum(1, keepdim=True))
-        logits.masked_fill_(distances > radius, -math.inf)
+        logits.masked_fill_(distances > nearest.gather(1, cdf.find(last)), -math.inf)

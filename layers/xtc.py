@@ -5,10 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.rules import ONCE, Softmax, as_share, shares
 from decoding.kernels.protocol import ROUNDING, Stage
+from decoding.kernels.rows import may
 from decoding.layers.base import BaseSamplingLayer, Values
 from decoding.params import SamplingParams
-from decoding.philox import Purpose, uniforms
+from decoding.philox import Purpose
 
 
 class XtcLayer(BaseSamplingLayer):
@@ -29,14 +31,14 @@ class XtcLayer(BaseSamplingLayer):
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
         storage, state = self._slots.storage, self.state
-        streams = zip(
-            storage.core.seed[slots].tolist(), storage.generated(slots).tolist(), strict=True
+        coin = shares(storage.core.seed[slots], storage.generated(slots), (Purpose.XTC, ONCE))[0]
+        if not may(acts := coin < as_share(state.probability[slots, None])):
+            return
+        softmax = Softmax(logits)
+        top = (softmax.weights >= state.threshold[slots, None] * softmax.mass) & (
+            logits > -math.inf
         )
-        coins = [uniforms(seed, position, Purpose.XTC)[0] for seed, position in streams]
-        coin = torch.tensor(coins, dtype=torch.float64, device=self.device)
-        log_probs = logits.log_softmax(1, dtype=torch.float64)
-        top = (log_probs >= state.threshold[slots, None].double().log()) & (logits > -math.inf)
-        top &= (coin < state.probability[slots])[:, None]
+        top &= acts
         # Of equal tokens, the one with the highest id ranks last.
         last = logits.shape[1] - 1 - logits.where(top, math.inf).flip(1).argmin(1, keepdim=True)
         logits.masked_fill_(top.scatter_(1, last, False), -math.inf)

@@ -31,7 +31,8 @@ def backend(request):
     backend = Backend(request.param)
     if backend.kind == "emulated" and not shutil.which("g++"):
         pytest.skip("the kernel emulator needs g++")
-    return backend
+    with backend.context():
+        yield backend
 
 
 @pytest.fixture(scope="session")

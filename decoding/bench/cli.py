@@ -25,6 +25,7 @@ from decoding.bench.suites.generate import generate
 from decoding.bench.suites.layers import layers
 from decoding.bench.suites.limits import limits
 from decoding.bench.suites.operators import operators
+from decoding.bench.suites.portable import portable
 from decoding.bench.suites.shards import shards
 from decoding.bench.timing import GraphClock, WallClock
 from decoding.bench.workloads import EVERYDAY, WORKLOADS, Inputs, read_history, read_logits
@@ -39,6 +40,7 @@ _SUITES: dict[str, Suite] = {
     "forks": forks,
     "generate": generate,
     "shards": shards,
+    "torch": portable,
 }
 _PACKAGES = ("decoding-layers", "torch", "cuda-bindings", "flashinfer-python", "transformers")
 

@@ -31,11 +31,12 @@ class Step:
 
 
 Sampler = Callable[[Problem, Tensor], Step]  # the tensor is the history
+Kind = Callable[..., DynamicDecodeLayer]
 Draw = Callable[[Tensor], Tensor]  # from logits to token ids
 
 
 def make_decoder(
-    problem: Problem, device: torch.device, kind: type[DynamicDecodeLayer] = DynamicDecodeLayer
+    problem: Problem, device: torch.device, kind: Kind = DynamicDecodeLayer
 ) -> DynamicDecodeLayer:
     """A default decoder, with more room only where the history needs it."""
     return kind(
@@ -46,9 +47,7 @@ def make_decoder(
     )
 
 
-def ours(
-    problem: Problem, history: Tensor, kind: type[DynamicDecodeLayer] = DynamicDecodeLayer
-) -> Step:
+def ours(problem: Problem, history: Tensor, kind: Kind = DynamicDecodeLayer) -> Step:
     """A whole `forward`, with all of its state updates."""
     decoder, requests = make_decoder(problem, history.device, kind), problem.requests
     listed = list(range(problem.batch))

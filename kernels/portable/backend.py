@@ -8,14 +8,24 @@ from decoding.capacity import Capacity
 from decoding.kernels.interfaces import Sequences, TorchRules
 from decoding.kernels.layout import Layout
 from decoding.kernels.portable.beams import TorchBeams
-from decoding.kernels.portable.draw import require_float64
+from decoding.kernels.portable.rules import rows_at_once
 from decoding.kernels.portable.sequences import TorchSequences
 from decoding.kernels.portable.step import TorchStep
 from decoding.kernels.portable.verify import TorchVerifier
 from decoding.kernels.protocol import Driver
+from decoding.kernels.rows import on_host
 from decoding.kernels.storage import Storage
 
-_LOGITS_AT_ONCE = 1 << 21  # so that they stay in the cache from one layer to the next
+
+def _capturing(device: torch.device) -> bool:
+    """Whether the device's current stream is being recorded in a graph."""
+    if device.type not in ("cuda", "xpu"):
+        return False
+    module = torch.get_device_module(device)
+    if module.current_device() == device.index:
+        return bool(module.is_current_stream_capturing())
+    with module.device(device):
+        return bool(module.is_current_stream_capturing())
 
 
 class TorchBackend:
@@ -23,14 +33,15 @@ class TorchBackend:
 
     name = "torch"
     workspace_size = 0
-    fuses = never_waits = False
+    fuses = False
 
     def __init__(
         self, capacity: Capacity, layout: Layout, device: torch.device, layers: Sequence[TorchRules]
     ) -> None:
-        require_float64(device)
-        self.storage = Storage(capacity, layout, device, spare_tables=False)
-        self.rows_at_once = max(_LOGITS_AT_ONCE // capacity.vocab_size, 1)
+        self.never_waits = not on_host(torch.empty(0, device=device))
+        self.storage = Storage(capacity, layout, device, spare_tables=self.never_waits)
+        self.storage.seen.knows = lambda: not _capturing(device)
+        self.rows_at_once = rows_at_once(self.storage.states, capacity.vocab_size)
         sequences = TorchSequences(self.storage, layers)
         step, beams = TorchStep(sequences), TorchBeams(sequences)
         self.sequences: Sequences = sequences
@@ -39,7 +50,7 @@ class TorchBackend:
         self.set_beams_aside, self.beam_step = beams.set_aside, beams.step
 
     def capturing(self) -> bool:
-        return False
+        return _capturing(self.storage.device)
 
     def warmup(self, driver: Driver, dtype: torch.dtype) -> None:
         """There is nothing to compile."""

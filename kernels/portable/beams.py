@@ -1,4 +1,7 @@
-"""Beam search in torch: the counterpart of beam_search.cu, with the same state in the slots."""
+"""Beam search in torch: the counterpart of beam_search.cu, with the same state in the slots.
+
+Unlike the rest of the torch back end, it reads the device.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,7 +10,7 @@ import torch
 from torch import Tensor
 
 from decoding.kernels.interfaces import BeamLayers
-from decoding.kernels.portable.draw import ranked, row_numbers, take
+from decoding.kernels.portable.ranking import best_ids
 from decoding.kernels.portable.rules import length_score
 from decoding.kernels.portable.sequences import TorchSequences
 from decoding.kernels.protocol import Changing, EditInPlace, Step
@@ -44,10 +47,10 @@ class _Selection:
         parents, sums = torch.arange(len(slots), device=z.device), core.cum_log_prob[slots]
         moves = Moves(parents, torch.full_like(slots, -1), torch.zeros_like(sums), sums)
         running = self._storage.running(slots)
-        if not len(rows := row_numbers(running)):
+        if not len(rows := running.nonzero()[:, 0]):
             return moves
         healthy = running & ((z.amax(1) < math.inf) | (sums == -math.inf))
-        offers = self._offers(take(z, rows), slots[rows])
+        offers = self._offers(z if len(rows) == len(z) else z[rows], slots[rows])
         outcomes = torch.full_like(core.finish[slots], FinishReason.ERROR)
         faults = torch.where(healthy, int(Fault.SPLIT_SEARCH), int(Fault.NAN_LOGITS)).byte()
         for first, row in enumerate(rows.tolist()):
@@ -72,7 +75,8 @@ class _Selection:
 
     def _offers(self, z: Tensor, slots: Tensor) -> _Offers:
         storage = self._storage
-        log_probs, tokens = ranked(z, min(int(self._state.num_offers[slots].max()), z.shape[1]))
+        tokens = best_ids(z, min(int(self._state.num_offers[slots].max()), z.shape[1]))
+        log_probs = z.gather(1, tokens)
         if (again := self._state.renormalizes[slots, None] > 0).any():
             log_probs = log_probs - z.logsumexp(1, keepdim=True).nan_to_num(0, 0, 0) * again
         ends, reasons = storage.core.length[slots], []
@@ -130,7 +134,7 @@ class _Selection:
             return FinishReason.ERROR
         if len(sums) and not state.stops_when_full[first]:
             room = storage.capacity.max_seq_len - int(storage.core.prompt_length[first])
-            n = min(int(state.horizon[first]), room) or int(storage.generated(first)) + 1
+            n = min(int(state.horizon[first]), room) or int(storage.generated(slots[:1])) + 1
             best_possible = length_score(sums.max(), n, state.length_penalty[first])
             if best_possible > state.finished_score[finished].min():
                 return FinishReason.NONE
@@ -151,6 +155,10 @@ class TorchBeams:
         self._sequences, self._storage = sequences, sequences.storage
 
     def set_aside(self, step: Step[DecodeResult], beams: BeamLayers, fused: bool) -> Tensor:
+        if not self._storage.seen.knows():
+            raise ValueError(
+                "on the torch back end, a step cannot be captured in a graph if max_beam_width > 1"
+            )
         return self._storage.only(step.slots, beams.search, users=False)
 
     def step(

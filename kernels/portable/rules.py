@@ -6,9 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.draw import log_probs_at as log_probs_at
-from decoding.kernels.portable.draw import make_certain, row_numbers
+from decoding.kernels.portable.draw import make_certain_
+from decoding.kernels.portable.masses import ONE as ONE
+from decoding.kernels.portable.masses import Cdf as Cdf
+from decoding.kernels.portable.masses import as_share as as_share
+from decoding.kernels.portable.masses import by_cell as by_cell
+from decoding.kernels.portable.masses import log_probs_at as log_probs_at
+from decoding.kernels.portable.masses import part as part
+from decoding.kernels.portable.masses import total as total
+from decoding.kernels.portable.random import ONCE as ONCE
+from decoding.kernels.portable.random import shares as shares
 from decoding.kernels.protocol import SHIFT_FROM
+from decoding.kernels.rows import may, on_host
+
+
+def rows_at_once(like: Tensor, width: int) -> int:
+    """On the CPU, as many as stay in the cache. Elsewhere, as keep the temporaries to a few GB."""
+    return max((1 << 21 if like.is_cpu else 1 << 26) // width, 1)
 
 
 def mask_(logits: Tensor, banned: Tensor) -> None:
@@ -33,14 +47,19 @@ def repeat_penalty(z: Tensor, penalty: Tensor) -> Tensor:
 
 
 def divide_(logits: Tensor, temperature: Tensor) -> None:
-    """Divide rows by temperatures `[n, 1]`, shifting those whose quotients would lose precision."""
+    """Divide rows by temperatures `[n, 1]`, shifting those whose quotients would lose precision.
+
+    A temperature of 0 counts as 1.
+    """
     top = logits.amax(1, keepdim=True)
-    pairs = zip(top.tolist(), temperature.tolist(), strict=True)
-    if not all(abs(best) < SHIFT_FROM * divisor for (best,), (divisor,) in pairs):
-        shifted = top.isfinite() & (temperature != 1) & (top.abs() > SHIFT_FROM * temperature)
-        logits -= torch.where(shifted, top, 0)
+    if not on_host(top) or not all(
+        abs(best) < SHIFT_FROM * divisor
+        for (best,), (divisor,) in zip(top.tolist(), temperature.tolist(), strict=True)
+    ):
         # Beside a +inf, which wins, no other logit may become one.
-        temperature = torch.where(top == math.inf, 1, temperature)
+        temperature = temperature.masked_fill((top == math.inf) | (temperature == 0), 1)
+        shifted = (temperature != 1) & (top.abs() > SHIFT_FROM * temperature)
+        logits -= top.mul_(shifted).nan_to_num_(0, 0, 0)
     logits /= temperature
 
 
@@ -48,6 +67,25 @@ def keep_min_p(logits: Tensor, min_p: Tensor) -> None:
     """Mask the tokens whose probability is below `min_p` `[n, 1]` times the best one's."""
     floor = logits.amax(1, keepdim=True) + min_p.to(logits.dtype).log()
     logits.masked_fill_(logits < floor, -math.inf)
+
+
+class Softmax:
+    """Each row's distribution, with sums that do not depend on their order."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.levels = logits - logits.amax(1, keepdim=True)
+        self.weights = self.levels.exp().mul_(ONE)
+        """Of which the best token's is `ONE`."""
+        self.masses = self.weights.long()
+        self.mass = self.masses.sum(1, keepdim=True)
+
+    def mean_level(self) -> Tensor:
+        """`[n, 1]`: the expected level."""
+        return (self.weights * self.levels).nan_to_num_(0).long().sum(1, keepdim=True) / self.mass
+
+    def entropy(self) -> Tensor:
+        """`[n, 1]`, in nats."""
+        return ((self.mass - ONE) / ONE).log1p_().sub_(self.mean_level())
 
 
 def is_greedy(temperature: Any, top_k: Any, top_p: Any) -> Any:
@@ -63,8 +101,8 @@ def has_top_k(top_k: Any, vocab_size: int) -> Any:
 def log_softmax_(z: Tensor) -> None:
     """In a row with +inf the lowest such id takes all, and a row of -inf stays as it is."""
     top = z.amax(1, keepdim=True)
-    if len(rows := row_numbers(top[:, 0] == math.inf)):
-        make_certain(z, rows, z[rows].argmax(1))
+    if may(infinite := top == math.inf):
+        make_certain_(z, infinite, z.argmax(1, keepdim=True))
     z -= top.masked_fill(top.isinf(), 0)
     z -= z.exp().sum(1, keepdim=True).clamp_(min=1).log_()
 

@@ -1,13 +1,17 @@
 """A step in torch: the counterpart of step.cu and rewrite.cu."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.draw import choose, probabilities, put_, score, take, to_logits
+from decoding.kernels.portable.choose import Logits, choose, to_logits
+from decoding.kernels.portable.masses import probabilities
+from decoding.kernels.portable.ranking import score
 from decoding.kernels.portable.sequences import TorchSequences
 from decoding.kernels.protocol import (
     REWIND_WINDOW,
@@ -19,157 +23,171 @@ from decoding.kernels.protocol import (
     Stage,
     Step,
 )
-from decoding.result import DecodeResult, Fault
+from decoding.kernels.rows import EVERY_ROW, Rows, may, on_host
+from decoding.result import DecodeResult
 
-Redraw = Callable[[Tensor, Plan, Tensor], None]
-"""Replaces the drawn tokens in place, given the logits of their final distributions."""
+Redraw = Callable[[Tensor, Plan, Tensor, Tensor], Tensor]
+"""Draws in its own way, and gives each row's token, or minus a `Fault`.
+
+Its arguments are the logits of the final distributions, the plan, some tokens, and which rows have
+a choice. The other rows keep those tokens.
+"""
+
+_OUTCOME = {"token_ids": "last_token", "finish_reasons": "finish", "cum_log_probs": "cum_log_prob"}
+_BLANK = {"log_probs": 0, "ranks": 0, "top_ids": -1, "top_log_probs": -math.inf}
 
 
 class TorchStep:
-    """Decides on the host which rows take which path."""
+    """Leaves out what no request in the slots needs; see `Seen`."""
 
     def __init__(self, sequences: TorchSequences) -> None:
-        self._sequences, self.storage, self._core = (
-            sequences,
-            sequences.storage,
-            sequences.storage.core,
-        )
-        self._vocab = self.storage.capacity.vocab_size
+        self._sequences, self.storage = sequences, sequences.storage
+        self._core, self._seen = self.storage.core, self.storage.seen
+        self._vocab, self._spare = self.storage.capacity.vocab_size, self.storage.spare
         specs = [layer.spec for layer in sequences.layers]
         self._top_k = sum(spec.bit for spec in specs if spec.route is Route.TOP_K_ROWS)
         self._reporting = sum(spec.bit for spec in specs if spec.stage is Stage.REPORT)
         self._late = sum(spec.bit for spec in specs if spec.stage is Stage.LATE_FILTER)
-
-    def _tensor(self, values: Sequence[float], dtype: torch.dtype = torch.int64) -> Tensor:
-        return torch.tensor(values, dtype=dtype, device=self.storage.device)
-
-    def _index(self, slots: list[int]) -> Tensor:
-        """`Storage.index`, from the host."""
-        spare = self.storage.spare
-        return self._tensor([slot if 0 <= slot < spare else spare for slot in slots])
+        self._rescuing = sum(spec.bit for spec in specs if spec.rescues)
 
     def _apply(
-        self, step: Step[Any], layers: int, z: Tensor, slots: Tensor, rows: list[int]
+        self, step: Step[Any], layers: int, z: Tensor, slots: Tensor, among: Tensor | None = None
     ) -> None:
-        """Apply the layers with these bits to `z`, which holds some running rows of a step."""
-        for layer, own in self._sequences.users(layers, slots):
-            part, inputs = take(z, own), []
-            if name := layer.spec.step_input:
-                inputs.append(take(take(getattr(step, name), rows), own))
-            layer.edit(part, take(slots, own), *inputs)
-            put_(z, own, part)
+        """Apply the layers with these bits to `z`, in the rows `among` those that use them."""
+        for layer, rows in self._sequences.users(layers, slots, among):
+            name = layer.spec.step_input
+            inputs = [rows.take(getattr(step, name))] if name else []
+            part = rows.take(z) if layer.spec.ignores_spare else rows.to_edit(z)
+            layer.edit(part, rows.slots(slots, self._spare), *inputs)
+            rows.put_(z, part)
 
     def edit(self, step: Step[Any]) -> None:
-        slots, logits = self._index(step.slots.tolist()), step.logits[:, : self._vocab]
-        states = self.storage.read_core(slots)
-        if rows := [i for i, s in enumerate(states) if s.live > s.finish and s.uses & step.layers]:
-            z = take(logits, rows).float()
-            self._apply(step, step.layers, z, take(slots, rows), rows)
-            put_(logits, rows, z)
+        slots, logits = self.storage.index(step.slots), step.logits[:, : self._vocab]
+        running = self.storage.running(slots)
+        if logits.dtype is torch.float32:
+            self._apply(step, step.layers, logits, slots, running)
+        elif rows := Rows(running & self.storage.using(slots, step.layers)):
+            mask = step.token_bitmask
+            step = step.but(token_bitmask=None if mask is None else rows.take(mask))
+            z = rows.take(logits).float()
+            self._apply(step, step.layers, z, rows.take(slots))
+            rows.put_(logits, z)
 
-    def _plan(self, layers: int, slots: Tensor, needs_final: bool) -> Plan:
+    def _kinds(self, layers: int, route: Route) -> tuple[list[int], bool]:
+        """The sets of these layers that rows on a route may use, and whether any may be off it."""
+        seen = self._seen.values("core", "uses")
+        every = [layers, layers & ~self._top_k] if seen is None else [x & layers for x in seen]
+        if route is Route.EVERY_ROW:
+            return every, False
+        own = [x for x in every if bool(x & self._top_k) == (route is Route.TOP_K_ROWS)]
+        return own, len(own) < len(every)
+
+    def _plan(self, kinds: list[int], slots: Tensor, needs_final: Tensor | None) -> Plan:
         """The plan of these slots' next step."""
-        states = self.storage.read_core(slots)
-        plan = Plan([s.seed for s in states], [s.length - s.prompt_length for s in states])
-        plan.turn_off(slots.device)
+        core, used = self._core, functools.reduce(operator.or_, kinds)
+        plan = Plan(core.seed.index_select(0, slots), self.storage.generated(slots))
+        plan.all_have_k = all(kind & self._top_k for kind in kinds)
         for layer in self._sequences.layers:
-            if (bit := layers & layer.spec.bit) and any(s.uses & bit for s in states):
+            if used & layer.spec.bit:
                 layer.configure(plan, slots)
-        if any(late := [bool(s.uses & layers & self._late) for s in states]):
-            plan.late = self._tensor(late, torch.bool)
-        sampled = [s.logprobs >= 0 and s.logprobs_mode == LogprobsMode.SAMPLED for s in states]
-        if needs_final or any(sampled):
-            plan.needs_final = self._tensor(sampled, torch.bool) | needs_final
+        if used & self._late:
+            plan.late = self.storage.using(slots, used & self._late)
+        plan.needs_final = needs_final
         return plan
 
     def draw(
         self, step: Step[DecodeResult], options: DrawOptions, redraw: Redraw | None = None
     ) -> None:
         """`Backend.draw`. Of the step's layers, it applies those from `Stage.DRAW` on."""
-        result, slots = step.result, self._index(step.slots.tolist())
-        states = self.storage.read_core(slots)
-
-        def is_foreign(state: Any) -> bool:
-            own = Route.TOP_K_ROWS if state.uses & step.layers & self._top_k else Route.OTHER_ROWS
-            return bool(state.live) and options.route not in (own, Route.EVERY_ROW)
-
-        foreign = list(map(is_foreign, states))
-        shown = [i for i, other in enumerate(foreign) if not (other and options.keep_foreign)]
-        if not shown:
-            return
-        put_(result.num_tokens, shown, 0)
-        put_(result.log_probs, shown, 0)
-        put_(result.ranks, shown, 0)
-        put_(result.top_ids, shown, -1)
-        put_(result.top_log_probs, shown, -math.inf)
+        storage, result, given = self.storage, step.result, step.slots
+        slots, shown = storage.index(given), EVERY_ROW
+        running = storage.running(slots)
+        kinds, mixed = self._kinds(step.layers, options.route)
+        if mixed:
+            has_k = storage.using(slots, step.layers & self._top_k)
+            live = self._core.live.index_select(0, slots) > 0
+            foreign = live & (has_k if options.route is Route.OTHER_ROWS else ~has_k)
+            running &= ~foreign
+            given = given.masked_fill(foreign, -1)
+            if options.keep_foreign and not (shown := Rows(~foreign)):
+                return
+        for name, blank in _BLANK.items():
+            shown.fill_(getattr(result, name), blank)
         if result.probs is not None:
-            put_(result.probs, shown, 0)
-
-        if rows := [i for i, s in enumerate(states) if s.live > s.finish and not foreign[i]]:
-            z = to_logits(take(step.logits[:, : self._vocab], rows), options.from_probs)
-            if step.reference is None:
-                reference, z = z, z.clone()
-            else:
-                reference = take(step.reference, rows)
-            self._draw_rows(step, z, reference, take(slots, rows), rows, redraw)
-
-        given = step.slots
-        if any(foreign):
-            given = given.masked_fill(self._tensor(foreign, torch.bool), -1)
-        for name, values in self.storage.outcome(take(given, shown))._asdict().items():
-            put_(getattr(result, name), shown, values)
+            shown.fill_(result.probs, 0)
+        if kinds and may(running):
+            logits = to_logits(step.logits[:, : self._vocab], options.from_probs)
+            gained = self._draw_rows(step, logits, kinds, slots, running, redraw)
+            shown.put_(result.num_tokens, shown.take(gained))
+            if on_host(gained) and all(gained.tolist()):  # then the outcome is what the slots hold
+                for name, field in _OUTCOME.items():
+                    getattr(result, name).copy_(getattr(self._core, field).index_select(0, slots))
+                return
+        else:
+            shown.fill_(result.num_tokens, 0)
+        for name, values in storage.outcome(shown.take(given))._asdict().items():
+            shown.put_(getattr(result, name), values)
 
     def _draw_rows(
         self,
         step: Step[DecodeResult],
-        z: Tensor,
-        reference: Tensor,
+        logits: Logits,
+        kinds: list[int],
         slots: Tensor,
-        numbers: list[int],
+        running: Tensor,
         redraw: Redraw | None,
-    ) -> None:
-        result, late = step.result, step.layers & self._late
-        plan = self._plan(step.layers, slots, result.probs is not None or redraw is not None)
+    ) -> Tensor:
+        """Draw for the running rows, and return which have gained a token."""
+        result, core, scored, sampled = step.result, self._core, None, None
+        if self._seen.any("core", "logprobs", lambda count: count >= 0):
+            scored = core.logprobs.index_select(0, slots) >= 0
+            if self._seen.any("core", "logprobs_mode", lambda mode: mode == LogprobsMode.SAMPLED):
+                sampled = scored & (core.logprobs_mode[slots] == LogprobsMode.SAMPLED)
+                sampled = sampled if may(sampled) else None
+        plan = self._plan(kinds, slots, running if result.probs is not None or redraw else sampled)
+        plan.draws = redraw is None
 
-        def filter_late(values: Tensor, some: Tensor) -> None:
-            self._apply(step, late, values, slots[some], [numbers[i] for i in some.tolist()])
+        def filter_late(rows: Rows, z: Tensor) -> None:
+            self._apply(step, step.layers & self._late, z, rows.take(slots))
 
-        tokens = choose(z, plan, filter_late)
-        if redraw:
-            redraw(z, plan, tokens)
-        drew = [i for i, token in enumerate(tokens.tolist()) if token >= 0]
-        if len(drew) < slots.shape[0]:
-            failed = tokens < 0
-            self._fail(z[failed], slots[failed], self._tensor(numbers)[failed], result)
-        if not drew:
-            return
-        z, reference, slots, rows, tokens = (
-            take(x, drew) for x in (z, reference, slots, self._tensor(numbers), tokens)
-        )
-        result.num_tokens.index_fill_(0, rows, 1)
-        if result.probs is not None:
-            put_(result.probs, rows, probabilities(z))
-        wanted = self._core.logprobs.index_select(0, slots).tolist()
-        if scored := [i for i, count in enumerate(wanted) if count >= 0]:
-            self._score(result, *(take(x, scored) for x in (z, reference, slots, rows, tokens)))
-        self._sequences.advance(slots, tokens)
+        tokens, final = choose(logits, plan, running, filter_late)
+        if redraw and final is not None:
+            had_choice = (tokens >= 0) & (logits.z.amax(1) < math.inf)
+            if plan.top_k is not None:
+                had_choice &= plan.top_k != 1
+            tokens = redraw(final, plan, tokens, had_choice)
+        gained = drew = tokens >= 0
+        if result.probs is not None and final is not None and (rows := Rows(drew)):
+            rows.put_(result.probs, probabilities(rows.take(final)))
+        if scored is not None and may(reported := drew & scored):
+            values = logits.z if step.reference is None else step.reference
+            if sampled is not None and final is not None:
+                values = torch.where(sampled[:, None], final, values)
+            self._score(result, Logits(values, logits.probs), slots, tokens, reported)
+        if may(failed := running > drew):
+            if self._sequences.in_use(self._rescuing):
+                tokens = self._rescue(result, slots, tokens, failed, scored)
+                failed = running > (gained := tokens >= 0)
+            self.storage.fail(slots, -tokens, failed)
+        self._sequences.advance(slots, tokens, gained)
+        return gained
 
-    def _fail(self, z: Tensor, slots: Tensor, rows: Tensor, result: DecodeResult) -> None:
-        """End the requests of rows that have drawn nothing, but for those that a layer rescues."""
-        tokens = torch.full_like(slots, -1)
-        for layer, own in self._sequences.users(-1, slots):
-            if (given := layer.rescue(slots[own])) is not None:
-                tokens[own] = given.long()
-        top, failed = z.amax(1), tokens < 0
-        self.storage.fail(slots[failed & top.isnan()], Fault.NAN_LOGITS)
-        self.storage.fail(slots[failed & (top == -math.inf)], Fault.NO_TOKEN_LEFT)
-        # With a token left, only a redraw can fail.
-        self.storage.fail(slots[failed & (top > -math.inf)], Fault.NAN_DRAFT)
-        if (rescued := tokens >= 0).any():
-            scored = rescued & (self._core.logprobs[slots] >= 0)
-            result.num_tokens[rows[rescued]], result.log_probs[rows[scored]] = 1, math.nan
-            self._add_to_sums(slots[scored], math.nan)
-            self._sequences.advance(slots[rescued], tokens[rescued])
+    def _rescue(
+        self,
+        result: DecodeResult,
+        slots: Tensor,
+        tokens: Tensor,
+        failed: Tensor,
+        scored: Tensor | None,
+    ) -> Tensor:
+        """The tokens, with those that layers give to rows that have failed."""
+        for layer, rows in self._sequences.users(self._rescuing, slots, failed):
+            if (given := layer.rescue(rows.slots(slots, self._spare))) is not None:
+                rows.put_(tokens, given)
+        if scored is not None and (rows := Rows(failed & scored & (tokens >= 0))):
+            rows.fill_(result.log_probs, math.nan)
+            self._add_to_sums(rows.slots(slots, self._spare), math.nan)
+        return tokens
 
     def _add_to_sums(self, slots: Tensor, log_probs: Tensor | float) -> None:
         """Count the log-probs of tokens that are about to be added."""
@@ -180,24 +198,23 @@ class TorchStep:
         core.cum_log_prob[slots] = before + log_probs
 
     def _score(
-        self,
-        result: DecodeResult,
-        z: Tensor,
-        reference: Tensor,
-        slots: Tensor,
-        rows: Tensor,
-        tokens: Tensor,
+        self, result: DecodeResult, logits: Logits, slots: Tensor, tokens: Tensor, scored: Tensor
     ) -> None:
-        """Report and sum the log-probs of tokens that are about to be added."""
-        states = self.storage.read_core(slots)
-        if any(sampled := [s.logprobs_mode == LogprobsMode.SAMPLED for s in states]):
-            reference = torch.where(self._tensor(sampled, torch.bool)[:, None], z, reference)
-        wanted = [s.logprobs for s in states]
-        log_probs, ids, best = score(reference.to(z.dtype), tokens, max(wanted))
-        unused = torch.arange(ids.shape[1], device=z.device) >= self._tensor(wanted)[:, None]
-        put_(result.log_probs, rows, log_probs)
-        put_(result.top_ids[:, : ids.shape[1]], rows, ids.masked_fill(unused, -1))
-        put_(result.top_log_probs[:, : ids.shape[1]], rows, best.masked_fill(unused, -math.inf))
-        for layer, own in self._sequences.users(self._reporting, slots):
-            layer.report(Scored(*(take(x, own) for x in (slots, reference, tokens, rows))), result)
-        self._add_to_sums(slots, log_probs)
+        """Report and sum the log-probs of the `scored` rows, whose tokens are about to be added."""
+        rows, tokens, z = Rows(scored), tokens.clamp(min=0), logits.z
+        own = rows.slots(slots, self._spare)
+        wanted = self._core.logprobs.index_select(0, own)
+        if on_host(wanted):
+            most = max(wanted.tolist())
+        else:
+            most = self._seen.most("core", "logprobs", self.storage.capacity.max_logprobs)
+        log_probs, ids, best = score(rows.take(z), rows.take(tokens), most, logits.probs)
+        rows.put_(result.log_probs, log_probs)
+        if count := ids.shape[1]:
+            unused = torch.arange(count, device=z.device) >= wanted[:, None]
+            rows.put_(result.top_ids[:, :count], ids.masked_fill(unused, -1))
+            rows.put_(result.top_log_probs[:, :count], best.masked_fill(unused, -math.inf))
+        for layer, users in self._sequences.users(self._reporting, slots, scored):
+            theirs = users.slots(slots, self._spare)
+            layer.report(Scored(theirs, users.take(z), users.take(tokens), users), result)
+        self._add_to_sums(own, log_probs)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.draw import row_numbers, weights
+from decoding.kernels.portable.masses import WHOLE, Cdf, scaled_weights
+from decoding.kernels.portable.random import ONCE, shares
 from decoding.kernels.portable.step import Redraw, TorchStep
 from decoding.kernels.protocol import (
     RESIDUAL_ATTEMPTS,
@@ -18,10 +19,13 @@ from decoding.kernels.protocol import (
     PrepareDraw,
     Step,
 )
-from decoding.philox import Purpose, uniforms
+from decoding.kernels.rows import Rows, may, on_host
+from decoding.philox import Purpose
 from decoding.result import DecodeResult, Fault, VerifyResult
 
 _PER_TOKEN = "log_probs", "top_ids", "top_log_probs", "ranks"
+_ATTEMPTS = range(1, RESIDUAL_ATTEMPTS)
+_ATTEMPTS_ON_HOST = _ATTEMPTS[:4], _ATTEMPTS[4:]  # one of the first mostly succeeds
 
 
 def _children(drafts: Drafts, rows: Tensor, nodes: Tensor, tokens: Tensor) -> Tensor:
@@ -40,49 +44,66 @@ def _within_bounds(drafts: Drafts, starts: Tensor, num_logits: int) -> tuple[Dra
     return drafts._replace(ids=ids), (first < 0) | (first >= end) | (end > num_logits)
 
 
-def _find(cdf: Tensor, u: float) -> int:
-    return int(torch.searchsorted(cdf, u * cdf[-1], right=True))
+def _resample(
+    weights: Tensor, masses: Tensor, q: Tensor, seeds: Tensor, positions: Tensor
+) -> Tensor:
+    """`[n]`: a token from what `scaled_weights` exceed the probabilities `q` by."""
+    cdf, tokens = Cdf(masses), torch.full_like(seeds, -1)
 
+    def rivals(q: Tensor) -> Tensor:
+        return q.nan_to_num(0).clamp_(min=0).mul_(cdf.total)
 
-def accept_or_resample(weight: Tensor, draft: int, q: Tensor, seed: int, position: int) -> int:
-    """The draft, or a token from what `weight` exceeds `q` by; -1 if the draft's q is a NaN."""
-    cdf = weight.cumsum(0, dtype=torch.float64)
-    mass = float(cdf[-1])
-
-    def rival(token: int) -> float:
-        return max(0.0, float(q[token])) * mass  # a NaN counts as 0
-
-    if 0 <= draft < len(weight):
-        if q[draft].isnan():
-            return -1
-        u = uniforms(seed, position, Purpose.ACCEPT_DRAFT)[1]
-        if u * rival(draft) < float(weight[draft]):
-            return draft
-    for attempt in range(1, RESIDUAL_ATTEMPTS):
-        u, chance = uniforms(seed, position, Purpose.RESIDUAL, attempt)
-        token = _find(cdf, u)
-        if (1 - chance) * float(weight[token]) > rival(token):
-            return token
-    excess = weight - q[: len(weight)].nan_to_num(0).clamp(min=0) * mass
-    residual = excess.clamp_(min=0).cumsum(0, dtype=torch.float64)
+    for attempts in _ATTEMPTS_ON_HOST if on_host(q) else [_ATTEMPTS]:
+        u, chances = shares(seeds, positions, (Purpose.RESIDUAL, attempts))
+        tried = cdf.draw(u)
+        taken = (WHOLE - chances) / WHOLE * weights.gather(1, tried) > rivals(q.gather(1, tried))
+        first = tried.gather(1, taken.byte().argmax(1, keepdim=True))[:, 0]
+        tokens = torch.where(taken.any(1) & (tokens < 0), first, tokens)
+        if not may(tokens < 0):
+            return tokens
+    residual = Cdf((weights - rivals(q)).clamp_(min=0).long())
+    u = shares(seeds, positions, (Purpose.RESIDUAL, ONCE))[0]
     # Rounding, or a q that sums to more than 1, may leave no residual.
-    return _find(
-        residual if residual[-1] > 0 else cdf, uniforms(seed, position, Purpose.RESIDUAL)[0]
-    )
+    last = torch.where(residual.total > 0, residual.draw(u), cdf.draw(u))[:, 0]
+    return torch.where(tokens < 0, last, tokens)
 
 
-def _by_rejection(drafts: Drafts, probs: Tensor, rows: Tensor, depth: int) -> Redraw:
-    """Replaces the plain draws of these rows at this depth."""
-    ids = torch.nn.functional.pad(drafts.ids, (0, 1), value=-1)[rows, depth].tolist()
+def accept_or_resample(
+    z: Tensor, drafts: Tensor, q: Tensor, seeds: Tensor, positions: Tensor
+) -> Tensor:
+    """`[n]`: each row's draft, or a token from what its distribution exceeds `q` by.
 
-    def redraw(z: Tensor, plan: Plan, tokens: Tensor) -> None:
-        for i, (row, draft) in enumerate(zip(rows.tolist(), ids, strict=True)):
-            if tokens[i] >= 0 and i not in plan.certain:
-                q = z.new_zeros(z.shape[1], dtype=probs.dtype)
-                if draft >= 0:
-                    q[: probs.shape[2]] = probs[row, depth, : len(q)]
-                stream = plan.seeds[i], plan.positions[i]
-                tokens[i] = accept_or_resample(weights(z[i, None])[0], draft, q, *stream)
+    A row whose draft's q is a NaN gets minus that `Fault`.
+    """
+    weights, ids = scaled_weights(z, z.amax(1, keepdim=True)), drafts.clamp(0, z.shape[1] - 1)
+    known, at, masses = ids == drafts, ids[:, None], weights.long()
+    weight, proposed = weights.gather(1, at)[:, 0], q.gather(1, at)[:, 0]
+    u = shares(seeds, positions, (Purpose.ACCEPT_DRAFT, ONCE))[1, :, 0] / WHOLE
+    accepted = known & (u * proposed.clamp(min=0) * masses.sum(1) < weight)
+    faulty = known & proposed.isnan()
+    tokens = ids.masked_fill(faulty, -Fault.NAN_DRAFT)
+    if rows := Rows(~(accepted | faulty)):
+        rows.put_(tokens, _resample(*map(rows.take, (weights, masses, q, seeds, positions))))
+    return tokens
+
+
+def _by_rejection(drafts: Drafts, probs: Tensor, numbers: Tensor, depth: int) -> Redraw:
+    """Replaces the plain draws of the rows with these numbers at this depth."""
+    ids = torch.nn.functional.pad(drafts.ids, (0, 1), value=-1)[numbers, depth].long()
+
+    def redraw(z: Tensor, plan: Plan, tokens: Tensor, had_choice: Tensor) -> Tensor:
+        if rows := Rows(had_choice):
+            z, own, width = rows.take(z), rows.take(ids), z.shape[1]
+            if depth < probs.shape[1]:
+                q = probs[rows.take(numbers), depth, :width]
+                Rows(own < 0).fill_(q, 0)
+                if q.shape[1] < width:
+                    q = torch.nn.functional.pad(q, (0, width - q.shape[1]))
+            else:
+                q = z.new_zeros(()).expand_as(z)
+            streams = rows.take(plan.seeds), rows.take(plan.positions)
+            rows.put_(tokens, accept_or_resample(z, own, q, *streams))
+        return tokens
 
     return redraw
 
@@ -111,33 +132,32 @@ class TorchVerifier:
         result.top_log_probs.fill_(-math.inf)
         if drafts.starts is not None:
             drafts, senseless = _within_bounds(drafts, drafts.starts, len(step.logits))
-            storage.fail(index[senseless & storage.running(index)], Fault.BAD_BOUNDS)
-        refused = storage.using(index, self._refused)
-        storage.fail(index[refused & storage.running(index)], Fault.BEAM_VERIFIED)
-        rows = row_numbers(storage.running(index))
-        nodes = torch.zeros_like(rows)
+            storage.fail(index, Fault.BAD_BOUNDS, senseless & storage.running(index))
+        if self._refused:
+            refused = storage.using(index, self._refused)
+            storage.fail(index, Fault.BEAM_VERIFIED, refused & storage.running(index))
+        # Off the host every row stays. One that has stopped is skipped, and gives blanks.
+        numbers, slots = torch.arange(len(index), device=index.device), index
+        nodes, goes_on = torch.zeros_like(numbers), storage.running(index)
         for depth in range(drafts.max_depth + 1):
-            if not len(rows):
+            if not (rows := Rows(goes_on)):
                 break
-            drawn = DecodeResult(len(rows), storage.capacity.max_logprobs, storage.device)
-            mask = None if masks is None else drafts.at(masks, rows, nodes)
-            edited = prepare(
-                Step(step.layers, drafts.at(step.logits, rows, nodes), index[rows], mask, drawn)
-            )
-            redraw = (
-                None if drafts.probs is None else _by_rejection(drafts, drafts.probs, rows, depth)
-            )
+            numbers, nodes, slots = rows.take(numbers), rows.take(nodes), rows.slots(slots, -1)
+            drawn = DecodeResult(len(numbers), storage.capacity.max_logprobs, storage.device)
+            mask = None if masks is None else drafts.at(masks, numbers, nodes)
+            logits = drafts.at(step.logits, numbers, nodes)
+            edited, probs = prepare(Step(step.layers, logits, slots, mask, drawn)), drafts.probs
+            redraw = None if probs is None else _by_rejection(drafts, probs, numbers, depth)
             with changing(edited.slots, 1):
                 self._draw(edited, DrawOptions(), redraw)
             drew = drawn.num_tokens > 0
-            result.token_ids[rows, depth] = torch.where(drew, drawn.token_ids, -1)
+            result.token_ids[numbers, depth] = torch.where(drew, drawn.token_ids, -1)
             for name in _PER_TOKEN:
-                getattr(result, name)[rows, depth] = getattr(drawn, name)
+                getattr(result, name)[numbers, depth] = getattr(drawn, name)
             if depth < drafts.max_depth:
-                children = torch.where(drew, _children(drafts, rows, nodes, drawn.token_ids), -1)
-                result.path[rows, depth] = children
-                goes_on = (children >= 0) & (drawn.finish_reasons == 0)
-                rows, nodes = rows[goes_on], children[goes_on] + 1
+                children = torch.where(drew, _children(drafts, numbers, nodes, drawn.token_ids), -1)
+                result.path[numbers, depth] = children
+                nodes, goes_on = children + 1, (children >= 0) & (drawn.finish_reasons == 0)
         outcome = storage.outcome(step.slots)
         result.num_tokens.copy_((result.token_ids >= 0).sum(1))
         result.finish_reasons.copy_(outcome.finish_reasons)

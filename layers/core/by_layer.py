@@ -36,7 +36,10 @@ class StepOnCopy:
         step, storage = self._step, self._slots.storage
         if step.reference is not None:
             return
-        index, step.reference = storage.index(step.slots), step.logits
+        step.reference = step.logits
+        if not storage.seen.any("core", "logprobs", lambda count: count >= 0):
+            return
+        index = storage.index(step.slots)
         if self._slots.backend.never_waits or any(
             s.logprobs >= 0 for s in storage.read_core(index)
         ):

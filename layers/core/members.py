@@ -49,6 +49,8 @@ class Member:
             step_input=layer._step_input,
             route=layer._route,
             steps_apart=layer._steps_apart,
+            rescues=layer._defines("_rescue"),
+            ignores_spare=layer._ignores_spare,
         )
 
     def pack(self, params: SamplingParams) -> "Values":

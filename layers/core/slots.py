@@ -338,6 +338,7 @@ class Slots:
             self.backend.sequences.release(self.device_slots(slots))
         for slot in slots:
             del self.requests[slot]
+            self.storage.seen.note(slot, None)
         self._uses = self._needs_history = self._last_list = None
         for hooks in self.hooks:
             hooks.released(slots)

@@ -7,7 +7,7 @@ the longer ones, and a few sorts reach any length.
 import torch
 from torch import Tensor
 
-from decoding.layers.core.bounds import bound, may
+from decoding.kernels.rows import bound, may
 
 _STEPS = 4  # comparisons at one length that cost less than a sort for the next
 

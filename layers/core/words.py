@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from decoding.capacity import Capacity
+from decoding.kernels.rows import bound
 from decoding.kernels.storage import Storage, Views
-from decoding.layers.core.bounds import bound
 from decoding.layers.core.substrings import begins_a_word
 
 FEW = 8

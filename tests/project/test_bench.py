@@ -75,6 +75,14 @@ def test_layers_suite_gives_every_figure_a_reference(run, where):
     assert names >= {"grammar mask", "xtc", *(f"unused layers, {name}" for name in EVERYDAY)}
 
 
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_torch_suite_times_the_back_end_beside_a_sort(run, where):
+    _, report = run("--device", where, "--suite", "torch", "--batch", 2)
+    assert [record.error for record in report.records if record.error] == []
+    ratios = [record.figure.score for record in report.records]
+    assert len(ratios) == (2 if where == "cpu" else 4) and min(ratios) > 0
+
+
 def test_a_sweep_that_finishes_a_slot_is_refused():
     problem = Problem("greedy", 1, 64, torch.float32)
     step = SAMPLERS[OURS](problem, torch.zeros(1, 8190, dtype=torch.int64))
