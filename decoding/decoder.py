@@ -138,6 +138,7 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         out: VerifyResult | None = None,
         cu_num_logits: Tensor | None = None,
         draft_logits: Tensor | None = None,
+        block: bool = False,
     ) -> VerifyResult:
         """Add each row's accepted drafts and one more token, as plain decoding would draw them.
 
@@ -155,12 +156,14 @@ class DynamicDecodeLayer(BaseSamplingLayer):
             cu_num_logits: `[B + 1]`, for flat `logits` `[N, V]` and `token_bitmask`: where each
                 row's positions start. A row with n positions has n - 1 drafts.
             draft_logits: In place of `draft_probs`, the logits whose softmax those are.
+            block: With those, judge each row's drafts as a whole, which accepts more on average.
+                The drafter must use fresh random numbers for every call.
         """
         if self._shards:
             logits = self._shards.gather_drafts(logits, flat=cu_num_logits is not None)
         prepare = None if self._can_fuse() else self._order.prepare_draw
         drafts = DraftArguments(
-            draft_ids, draft_probs, draft_parents, max_depth, cu_num_logits, draft_logits
+            draft_ids, draft_probs, draft_parents, max_depth, cu_num_logits, draft_logits, block
         )
         return verify(self._step_checks, prepare, logits, batch_slots, drafts, token_bitmask, out)
 

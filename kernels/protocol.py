@@ -28,6 +28,9 @@ ATTEMPTS, REJECT_FROM = 8, 0.5
 RESIDUAL_ATTEMPTS = 128
 """How many tokens a verification tries, the draft included, before it sums the residual."""
 
+LEAST_WEIGHT = 1e-30
+"""In block verification, drafts whose weight has fallen below this are rejected."""
+
 SHIFT_FROM = 1024.0
 """A temperature applied in place first subtracts the row's maximum if |max / T| is above this."""
 
@@ -218,6 +221,7 @@ class Drafts(NamedTuple):
     max_depth: int
     starts: Tensor | None  # int32 or int64 [B + 1], contiguous, if the logits are flat [N, V]
     sequential: bool = True  # whether some request may need its history to decide a token
+    block: bool = False  # block verification, for a chain of at least one draft with `probs`
 
     def at(self, tensor: Tensor, rows: Tensor, nodes: Tensor) -> Tensor:
         """Of a step's logits or bitmasks, those at these rows' nodes."""

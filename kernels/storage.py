@@ -27,6 +27,7 @@ _CORE_FIELDS = {
     "logprobs": torch.int32,  # -1 is off
     "logprobs_mode": torch.uint8,
     "fault": torch.uint8,  # a `Fault`; it means something only while `finish` is ERROR
+    "reads_history": torch.uint8,  # its next token depends on more than the sequence's length
     "cum_log_prob": torch.float32,
     "sums_from": torch.int32,  # the first output position whose entry in `sums` is valid
 }

@@ -14,10 +14,10 @@ from decoding.result import FinishReason
 
 
 def pack_end_ids(ids: set[int], field: str, capacity: Capacity) -> dict[str, Any]:
-    """The field `count` and the table `end_ids`."""
+    """The field `count` and the table `end_ids`, in order."""
     capacity.require("max_end_ids", len(ids), f"this list of {field}")
     capacity.require_id(max(ids, default=0), field)
-    return {"count": len(ids), "end_ids": ids}
+    return {"count": len(ids), "end_ids": sorted(ids)}
 
 
 class StopCriteriaLayer(BaseSamplingLayer):
@@ -53,10 +53,9 @@ class StopCriteriaLayer(BaseSamplingLayer):
         full = lengths - storage.core.prompt_length[slots, None] >= state.max_tokens[slots, None]
         reasons = full * FinishReason.LENGTH
         if most := self._most("count", self.capacity.max_end_ids):
-            ends = (
-                storage.tokens_at(slots, lengths - 1)[:, :, None]
-                == state.end_ids[slots, None, :most]
-            )
-            ends &= torch.arange(most, device=self.device) < state.count[slots, None, None]
-            reasons.masked_fill_(ends.any(2), FinishReason.END_ID)
+            places = torch.arange(most, device=self.device).minimum(state.count[slots, None] - 1)
+            ids = state.end_ids[slots[:, None], places].long()
+            tokens = storage.tokens_at(slots, lengths - 1)
+            nearest = ids.gather(1, torch.searchsorted(ids, tokens).clamp_(max=most - 1))
+            reasons.masked_fill_((nearest == tokens) & (places[:, :1] == 0), FinishReason.END_ID)
         return reasons

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from decoding.kernels.ahead import ahead
 from decoding.kernels.cuda.grid import workspace_bytes
 from decoding.kernels.cuda.slot_kernels import (
     RESULT_ARGS,
@@ -16,11 +17,20 @@ from decoding.kernels.cuda.slot_kernels import (
 )
 from decoding.kernels.jit.program import KernelFile
 from decoding.kernels.layout import Struct
-from decoding.kernels.protocol import RESIDUAL_ATTEMPTS, Changing, Drafts, PrepareDraw, Step
+from decoding.kernels.protocol import (
+    LEAST_WEIGHT,
+    RESIDUAL_ATTEMPTS,
+    Changing,
+    Drafts,
+    PrepareDraw,
+    Step,
+)
 from decoding.result import VerifyResult
 
 MAX_AHEAD = 512
 """A batch with at most this many positions in all is scanned in one launch, where it can be."""
+
+_CHAIN_BYTES = 12
 
 _VERIFY_ARGS = Struct(
     "VerifyArgs",
@@ -46,13 +56,22 @@ _VERIFY_ARGS = Struct(
     probs_stride="q",
     probs_node_stride="q",
     probs_width="i",
+    chains="P",  # for block verification: a `Chain` for each row
+    weighs="i",  # whether this launch only weighs the drafts at `depth`
+    shift="i",  # by how much that launch must lengthen the sequences
     wide_starts="i",
     starts="P",  # null, or where each row's positions start among those of flat logits
     num_logits="q",
     result=RESULT_ARGS,
 )
 VERIFY = KernelFile(
-    "verify.cu", {"verify": _VERIFY_ARGS}, constants={"kResidualAttempts": RESIDUAL_ATTEMPTS}
+    "verify.cu",
+    {"verify": _VERIFY_ARGS},
+    constants={
+        "kResidualAttempts": RESIDUAL_ATTEMPTS,
+        "kChainBytes": _CHAIN_BYTES,
+        "kLeastWeight": LEAST_WEIGHT,
+    },
 )
 
 
@@ -86,6 +105,13 @@ def _point_at_drafts(arguments: Any, drafts: Drafts) -> None:
         arguments.parents = drafts.parents.data_ptr()
     if drafts.probs is not None:
         arguments.probs = drafts.probs.data_ptr()
+
+
+def _chains(drafts: Drafts) -> torch.Tensor | None:
+    """The memory that a block verification needs while it runs."""
+    if not drafts.block:
+        return None
+    return torch.empty(len(drafts.ids), _CHAIN_BYTES, dtype=torch.uint8, device=drafts.ids.device)
 
 
 class CudaVerifier:
@@ -134,21 +160,30 @@ class CudaVerifier:
         walk, masks = self._walk_fields(step, drafts), step.token_bitmask
         nodes = self._nodes[: len(step.slots)].zero_()
         rows = torch.arange(len(nodes), device=nodes.device)
-        for depth in range(drafts.max_depth + 1):
-            at = rows, nodes.clamp(min=0)
+
+        def launch(slots: torch.Tensor, at: torch.Tensor, depth: int, weighs: bool) -> None:
             edited = prepare(
                 step.but(
-                    logits=drafts.at(step.logits, *at),
-                    slots=step.slots.masked_fill(nodes < 0, -1),
-                    token_bitmask=None if masks is None else drafts.at(masks, *at),
+                    logits=drafts.at(step.logits, rows, at),
+                    slots=slots,
+                    token_bitmask=None if masks is None else drafts.at(masks, rows, at),
                 )
             )
             fields = self._kernels.row_fields(edited.but(slots=step.slots))
-            arguments = _VERIFY_ARGS.bind(**fields, **walk, depth=depth, reach=1)
+            arguments = _VERIFY_ARGS.bind(**fields, **walk, depth=depth, reach=1, weighs=weighs)
             _point_at_drafts(arguments, drafts)
+            run = self._kernels.launcher(VERIFY, "verify", edited.logits.dtype)
+            run(len(rows) * arguments.blocks, arguments)
+
+        if (chains := _chains(drafts)) is not None:
+            walk["chains"] = chains.data_ptr()
+            for depth in range(drafts.max_depth):
+                with ahead(self._kernels.storage, step.slots, depth) as slots:
+                    launch(slots, nodes + depth, depth, weighs=True)
+        for depth in range(drafts.max_depth + 1):
             with changing(step.slots, 1):
-                launch = self._kernels.launcher(VERIFY, "verify", edited.logits.dtype)
-                launch(len(nodes) * arguments.blocks, arguments)
+                slots = step.slots.masked_fill(nodes < 0, -1)
+                launch(slots, nodes.clamp(min=0), depth, weighs=False)
 
     def _prepare_walk(self, first: Step[VerifyResult], like: Drafts) -> Callable[..., None]:
         """The fused launches of any verification that is laid out like this one."""
@@ -177,6 +212,14 @@ class CudaVerifier:
             if ahead_bytes:
                 workspace = torch.empty(ahead_bytes, dtype=torch.uint8, device=device)
                 arguments.ahead_workspace = workspace.data_ptr()
+            chains = _chains(drafts)
+            arguments.chains = 0 if chains is None else chains.data_ptr()
+            if chains is not None:
+                arguments.reach, arguments.blocks, arguments.weighs = 1, blocks, True
+                for depth in range(depths - 1):
+                    arguments.depth = arguments.shift = depth
+                    launch(rows * blocks, arguments)
+            arguments.weighs = arguments.shift = 0
             arguments.reach, arguments.blocks = reach, ahead_blocks
             for depth in range(depths if drafts.sequential or reach == 1 else 1):
                 arguments.depth = depth

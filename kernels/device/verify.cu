@@ -6,11 +6,12 @@
 // In a small batch, the first launch also looks ahead. If a request's layers do not depend on its
 // history, other blocks decide its later positions at the same time, as if all drafts before were
 // accepted, and the block that finishes last adds the tokens for which that came true.
+//
+// For block verification, a launch for each draft comes first, and finds where each row stops.
 
 #include "core/result.cuh"
 #include "scan/launch.cuh"
-#include "select/log_probs.cuh"
-#include "select/residual.cuh"
+#include "select/block.cuh"
 
 // Any thread: an element of an int32 or int64 matrix, brought into the range of an int.
 INLINE int load_index(const void* matrix, bool wide, long long place) {
@@ -89,7 +90,8 @@ INLINE int without_draw(const VerifyArgs& args, long long index, int id,
   return id == -kNanDraft ? id : -fault_of(workspace->sampled);
 }
 
-// The whole block: decides and reports the token at one depth, or minus the row's `Fault` there.
+// The whole block: decides and reports the token at one depth, or minus the row's `Fault` there. A
+// launch that weighs does that instead.
 INLINE void decide(const VerifyArgs& args, long long index, int node, int depth,
                    const Workspace* workspace) {
   const Row& row = shared().row;
@@ -99,13 +101,22 @@ INLINE void decide(const VerifyArgs& args, long long index, int node, int depth,
   Choice choice = {{0, -1}, false};
   if (shared().scanned)
     choice = args.probs && !filtered ? open_unfiltered(row, workspace) : choose(workspace);
+  DraftProbs q = {static_cast<const float*>(args.probs) + index * args.probs_stride +
+                      node * args.probs_node_stride,
+                  draft >= 0 ? min(args.probs_width, args.vocab) : 0};
+  Chain* chain = static_cast<Chain*>(args.chains) + index;
+  if (args.weighs)
+    return weigh_draft(*chain, node, draft, q, choice, draft_id(args, index, node + 1) >= 0);
   if (args.probs && choice.token.id >= 0 && !choice.certain) {
-    DraftProbs q = {static_cast<const float*>(args.probs) + index * args.probs_stride +
-                        node * args.probs_node_stride,
-                    draft >= 0 ? min(args.probs_width, args.vocab) : 0};
-    bool unknown = draft >= 0 && draft < q.width && q.of[draft] != q.of[draft];
-    choice.token =
-        unknown ? Token{0, -kNanDraft} : accept_or_resample(draft < args.vocab ? draft : -1, q);
+    int stop = args.chains ? chain->stop : -1;
+    if (draft >= 0 && draft < q.width && q.of[draft] != q.of[draft]) {
+      choice.token = {0, -kNanDraft};
+    } else if (node < stop) {
+      choice.token = {value_in_view(draft), draft};
+    } else {
+      choice.token = accept_or_resample(draft < args.vocab && node != stop ? draft : -1, q,
+                                        node == stop ? chain->stop_weight : 1);
+    }
   }
   bool drew = unsigned(choice.token.id) < unsigned(args.vocab);
   Outputs outputs(args, index);
@@ -189,17 +200,21 @@ KERNEL verify(const VerifyArgs args) {
   RowBlock place(args.blocks);
   int ahead = unsigned(place.index) / args.rows, index = place.index -= ahead * args.rows;
   await_predecessor();
-  int node = args.depth ? static_cast<const long long*>(args.nodes)[index] : ahead;
+  int node = ahead;
+  if (args.depth && !args.weighs) node = static_cast<const long long*>(args.nodes)[index];
+  if (args.depth && args.weighs)
+    node = static_cast<const Chain*>(args.chains)[index].weight > 0 ? args.depth : -1;
   if (node < 0) return;
 
   Positions positions(args, index);
   int exists = positions.count && (!ahead || draft_id(args, index, ahead - 1) >= 0);
+  if (args.weighs) exists = draft_id(args, index, node) >= 0;
   auto plan_position = [&] {
     if (row.state.core.uses & args.refused || !exists) return false;
-    if (ahead) {
+    if (ahead | args.weighs) {
       if (!looks_ahead(args, row)) return false;
       if (threadIdx.x == 0) {
-        row.state.core.length += ahead;
+        row.state.core.length += ahead + args.shift;
         plan_request(row, args.layers, args.probs);
       }
       __syncthreads();
@@ -210,6 +225,7 @@ KERNEL verify(const VerifyArgs args) {
                                          args.probs, plan_position, [] { prepare_draw(); });
   if (!workspace) return;
   decide(args, index, node, args.depth + ahead, workspace);
+  if (args.weighs) return;
   if (shared().scanned && ahead && threadIdx.x == 0) row.state.core.length -= ahead;
 
   if (!scanned_last(static_cast<unsigned*>(args.ahead_counters) + index, args.reach)) return;

@@ -37,6 +37,11 @@ _OUTCOME = {"token_ids": "last_token", "finish_reasons": "finish", "cum_log_prob
 _BLANK = {"log_probs": 0, "ranks": 0, "top_ids": -1, "top_log_probs": -math.inf}
 
 
+def _had_choice(logits: Logits, plan: Plan, tokens: Tensor) -> Tensor:
+    had_choice = (tokens >= 0) & (logits.z.amax(1) < math.inf)
+    return had_choice if plan.top_k is None else had_choice & (plan.top_k != 1)
+
+
 class TorchStep:
     """Leaves out what no request in the slots needs; see `Seen`."""
 
@@ -128,6 +133,24 @@ class TorchStep:
         for name, values in storage.outcome(shown.take(given))._asdict().items():
             shown.put_(getattr(result, name), values)
 
+    def _choose(
+        self, step: Step[Any], logits: Logits, plan: Plan, slots: Tensor, running: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        def filter_late(rows: Rows, z: Tensor) -> None:
+            self._apply(step, step.layers & self._late, z, rows.take(slots))
+
+        return choose(logits, plan, running, filter_late)
+
+    def look(self, step: Step[Any]) -> tuple[Tensor, Tensor, Tensor]:
+        """The tensors that a `Redraw` would get in this step. No slot changes."""
+        slots, logits = self.storage.index(step.slots), to_logits(step.logits, False)
+        running = self.storage.running(slots)
+        plan = self._plan(self._kinds(step.layers, Route.EVERY_ROW)[0] or [0], slots, running)
+        plan.draws = False
+        tokens, final = self._choose(step, logits, plan, slots, running)
+        assert final is not None
+        return final, tokens, _had_choice(logits, plan, tokens)
+
     def _draw_rows(
         self,
         step: Step[DecodeResult],
@@ -146,16 +169,9 @@ class TorchStep:
                 sampled = sampled if may(sampled) else None
         plan = self._plan(kinds, slots, running if result.probs is not None or redraw else sampled)
         plan.draws = redraw is None
-
-        def filter_late(rows: Rows, z: Tensor) -> None:
-            self._apply(step, step.layers & self._late, z, rows.take(slots))
-
-        tokens, final = choose(logits, plan, running, filter_late)
+        tokens, final = self._choose(step, logits, plan, slots, running)
         if redraw and final is not None:
-            had_choice = (tokens >= 0) & (logits.z.amax(1) < math.inf)
-            if plan.top_k is not None:
-                had_choice &= plan.top_k != 1
-            tokens = redraw(final, plan, tokens, had_choice)
+            tokens = redraw(final, plan, tokens, _had_choice(logits, plan, tokens))
         gained = drew = tokens >= 0
         if result.probs is not None and final is not None and (rows := Rows(drew)):
             rows.put_(result.probs, probabilities(rows.take(final)))

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from decoding.kernels.ahead import ahead
+from decoding.kernels.portable.block import Chains, draft_probs
 from decoding.kernels.portable.masses import WHOLE, Cdf, scaled_weights
 from decoding.kernels.portable.random import ONCE, shares
 from decoding.kernels.portable.step import Redraw, TorchStep
@@ -87,20 +89,16 @@ def accept_or_resample(
     return tokens
 
 
-def _by_rejection(drafts: Drafts, probs: Tensor, numbers: Tensor, depth: int) -> Redraw:
+def _by_rejection(drafts: Drafts, chains: Chains | None, numbers: Tensor, depth: int) -> Redraw:
     """Replaces the plain draws of the rows with these numbers at this depth."""
     ids = torch.nn.functional.pad(drafts.ids, (0, 1), value=-1)[numbers, depth].long()
 
     def redraw(z: Tensor, plan: Plan, tokens: Tensor, had_choice: Tensor) -> Tensor:
         if rows := Rows(had_choice):
-            z, own, width = rows.take(z), rows.take(ids), z.shape[1]
-            if depth < probs.shape[1]:
-                q = probs[rows.take(numbers), depth, :width]
-                Rows(own < 0).fill_(q, 0)
-                if q.shape[1] < width:
-                    q = torch.nn.functional.pad(q, (0, width - q.shape[1]))
-            else:
-                q = z.new_zeros(()).expand_as(z)
+            z, own, theirs = rows.take(z), rows.take(ids), rows.take(numbers)
+            q = draft_probs(drafts, theirs, depth, z.shape[1])
+            if chains:
+                own = chains.decided(theirs, depth, own, q)
             streams = rows.take(plan.seeds), rows.take(plan.positions)
             rows.put_(tokens, accept_or_resample(z, own, q, *streams))
         return tokens
@@ -112,8 +110,28 @@ class TorchVerifier:
     """Takes an ordinary step at each depth, with the rows that have accepted all drafts so far."""
 
     def __init__(self, step: TorchStep, layers: Sequence[LayerSpec]) -> None:
-        self._draw, self._storage = step.draw, step.storage
+        self._draw, self._look, self._storage = step.draw, step.look, step.storage
         self._refused = sum(layer.bit for layer in layers if layer.steps_apart)
+
+    def _weigh(self, step: Step[VerifyResult], drafts: Drafts, prepare: PrepareDraw) -> Chains:
+        """Find where block verification stops in each row."""
+        storage, masks = self._storage, step.token_bitmask
+        index = storage.index(step.slots)
+        chains, every = (
+            Chains(storage, index, drafts),
+            torch.arange(len(index), device=index.device),
+        )
+        for depth in range(drafts.max_depth):
+            if not (rows := Rows(chains.weights > 0)):
+                break
+            numbers = rows.take(every)
+            nodes = torch.full_like(numbers, depth)
+            mask = None if masks is None else drafts.at(masks, numbers, nodes)
+            logits = drafts.at(step.logits, numbers, nodes)
+            with ahead(storage, rows.slots(index, -1), depth) as slots:
+                seen = self._look(prepare(Step(step.layers, logits, slots, mask, None)))
+            chains.weigh(numbers, depth, *seen)
+        return chains
 
     def verify(
         self,
@@ -136,6 +154,7 @@ class TorchVerifier:
         if self._refused:
             refused = storage.using(index, self._refused)
             storage.fail(index, Fault.BEAM_VERIFIED, refused & storage.running(index))
+        chains = self._weigh(step, drafts, prepare) if drafts.block else None
         # Off the host every row stays. One that has stopped is skipped, and gives blanks.
         numbers, slots = torch.arange(len(index), device=index.device), index
         nodes, goes_on = torch.zeros_like(numbers), storage.running(index)
@@ -147,7 +166,7 @@ class TorchVerifier:
             mask = None if masks is None else drafts.at(masks, numbers, nodes)
             logits = drafts.at(step.logits, numbers, nodes)
             edited, probs = prepare(Step(step.layers, logits, slots, mask, drawn)), drafts.probs
-            redraw = None if probs is None else _by_rejection(drafts, probs, numbers, depth)
+            redraw = None if probs is None else _by_rejection(drafts, chains, numbers, depth)
             with changing(edited.slots, 1):
                 self._draw(edited, DrawOptions(), redraw)
             drew = drawn.num_tokens > 0

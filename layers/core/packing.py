@@ -79,6 +79,7 @@ class Packer:
             "uses": uses,
             "finish": finish,
             "logprobs": -1 if params.logprobs is None else params.logprobs,
+            "reads_history": needs_history,
             "logprobs_mode": _MODES[params.logprobs_mode],
         }
         self._core.pack(core, request)

@@ -51,10 +51,11 @@ class SpeculativeLayer(BaseSamplingLayer):
         out: VerifyResult | None = None,
         cu_num_logits: Tensor | None = None,
         draft_logits: Tensor | None = None,
+        block: bool = False,
     ) -> VerifyResult:
         """As `DynamicDecodeLayer.verify`."""
         prepare = None if self._slots.backend.fuses else self._order.prepare_draw
         drafts = DraftArguments(
-            draft_ids, draft_probs, draft_parents, max_depth, cu_num_logits, draft_logits
+            draft_ids, draft_probs, draft_parents, max_depth, cu_num_logits, draft_logits, block
         )
         return verify(self._step_checks, prepare, logits, batch_slots, drafts, None, out)

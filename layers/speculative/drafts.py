@@ -25,6 +25,7 @@ class DraftArguments(NamedTuple):
     max_depth: int | None
     starts: Tensor | None  # `cu_num_logits`
     logits: Tensor | None
+    block: bool
 
 
 def check_shape(tensor: Tensor, name: str, logits: Tensor, *wanted: int) -> None:

@@ -25,7 +25,7 @@ def _layout_of(argument: Any) -> object:
 def _check(
     checks: StepChecks, logits: Tensor, slots: Tensor, given: DraftArguments, bitmask: Tensor | None
 ) -> tuple[Step[Any], Drafts]:
-    key = tuple(map(_layout_of, (logits, slots, bitmask, *given)))
+    key = tuple(map(_layout_of, (logits, slots, bitmask, *given[:-1])))
     if passed := checks.passed.get(key):
         layers, layout, max_depth = passed
         ids: Any = given.ids  # a tensor, like the parents, or the key would be new
@@ -73,6 +73,10 @@ def verify(
     slots.check_change(batch_slots, "verify")
     step, drafts = _check(checks, logits, slots.device_slots(batch_slots), given, bitmask)
     rows, count = drafts.ids.shape
+    if given.block:
+        if drafts.probs is None:
+            raise ValueError("block=True needs draft_probs or draft_logits")
+        drafts = drafts._replace(block=count > 0)
     shape = rows, count + 1, slots.capacity.max_logprobs
     if out is not None:
         _check_out(out, shape, slots.device)

@@ -125,6 +125,7 @@ def calls(decoder, requests):
     yield decoder.forward(logits[:, 1], slots, mask, return_probs=True)
     decoder.fork([count - 1], [count], seeds=[9])
     yield decoder.verify(logits, slots, ids, probs)
+    yield decoder.verify(logits, slots, ids, probs, block=True)
     decoder.release([count - 1])
     yield decoder.forward(logits[:, 2], slots)
 

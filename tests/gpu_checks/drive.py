@@ -52,6 +52,11 @@ LAYERS = [
     ("flat", {"top_k": 900, "top_p": 0.3, "top_p_joint": True, **SAMPLED, **SCORES}),
     ("zipf", {"reverse_penalties": True, "repetition_penalty": 2, "logit_bias": {5: 1}}),
     ("zipf", {"allowed_ids": [3], "bad_words": [[3]], "fallback_id": 1}),
+    ("zipf", {"top_h": 0.6, "dynatemp_range": 0.5, **SAMPLED}),
+    ("zipf", {"top_k": 40, "typical_p": 0.5, "dynatemp_range": 0.5, "temperature_last": True}),
+    ("flat", {"repetition_penalty": 1.3, "presence_penalty": 1, "penalty_window": 3}),
+    ("flat", {"sequence_bias": {(7, 8): 2, (9, 7, 8): 1}, "no_repeat_ngram_size": 18}),
+    ("flat", {"begin_suppress_tokens": [3], "forced_eos_token_id": [5, 1900], "max_tokens": 2}),
 ]
 
 
@@ -93,6 +98,8 @@ def steps(backend):
     decoder.rewind(slots, 1)
     mask = backend.tensor(pack_bitmask(torch.arange(SMALL).expand(len(slots), -1) != 4))
     read(decoder.forward(placed(backend, rows, 1), slots, mask, return_probs=True))
+    long = SamplingParams(no_repeat_ngram_size=40, repetition_penalty=1.2, penalty_window=550)
+    decoder.setup([6], long, [PROMPT * 60], [PROMPT])
     padded = backend.tensor([[*PROMPT, -1]])
     decoder.setup([5], SamplingParams(), padded, padded)
     rows[0, 17], rows[1, 1999], rows[2] = math.nan, math.inf, -math.inf
@@ -150,6 +157,9 @@ def verify(backend):
     drafts = backend.tensor(rows[:, 1:].argmax(-1))
     read(decoder.verify(logits, slots, drafts))
     read(decoder.verify(logits, slots, drafts, placed(backend, (4 * rows[:, 1:]).softmax(-1))))
+    for sharpness in (0.5, 4):
+        probs = placed(backend, (sharpness * rows[:, 1:]).softmax(-1))
+        read(decoder.verify(logits, slots, drafts, probs, block=True))
     read(decoder.verify(logits, slots, drafts, draft_parents=backend.tensor([-1, -1])))
     starts = backend.tensor([0, 3, 4, 6])
     read(decoder.verify(logits.flatten(0, 1)[:6], slots, drafts, cu_num_logits=starts))

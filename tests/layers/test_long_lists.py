@@ -66,13 +66,14 @@ def request(kind, size):
         "bias": {"sequence_bias": [(word, 1)]},
         "start": {"thinking_budget": 1, "thinking_start": word, "thinking_end": [2]},
         "end": {"thinking_budget": 10**6, "thinking_start": [0], "thinking_end": word},
+        "end ids": {"end_ids": range(1, size + 1), "min_tokens": 10**6},
         "n-gram": {"no_repeat_ngram_size": size},
     }[kind]
 
 
 def work(backend, kind, size, history):
     """The bytes of the tensors that `setup` makes, and those of a step."""
-    decoder = backend.decoder(1, 8192, max_bias_entries=2048)
+    decoder = backend.decoder(1, 8192, max_bias_entries=2048, max_end_ids=2048)
     params, logits = SamplingParams(**request(kind, size)), torch.zeros(1, 8192)
     with Allocations() as admitted:
         decoder.setup([0], params, [[0] * (history // 2)], [[0] * (history // 2)])
@@ -82,7 +83,7 @@ def work(backend, kind, size, history):
 
 
 WORDS = "stop word", "stop words", "bad word", "bad words", "breaker", "breakers", "bias"
-WORDS += "start", "end"
+WORDS += "start", "end", "end ids"
 
 
 @on("cpu")

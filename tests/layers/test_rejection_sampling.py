@@ -10,15 +10,11 @@ from decoding import SamplingParams
 from tests import oracle
 from tests.support.backends import Backend, not_emulated, on
 from tests.support.checked import RTOL, assert_follows, label, seeded
+from tests.support.drafts import draw_from
 from tests.support.rows import SMALL, make_rows
 
 VOCAB, PROMPT = 6, [1, 4]
 ROWS = 2048
-
-
-def draw_from(probs, seed):
-    generator = torch.Generator().manual_seed(seed)
-    return torch.multinomial(probs.flatten(0, -2), 1, generator=generator).view(probs.shape[:-1])
 
 
 @not_emulated

@@ -45,3 +45,8 @@ def check_against_forward(backend, settings, logits, masks=None, count=3, **opti
             assert getattr(out, name).tolist() == truth[name][range(rows), done - 1].tolist()
     for slot, n in zip(slots, done.tolist(), strict=True):
         assert fast.output_ids(slot) == plain.output_ids(slot)[:n]
+
+
+def draw_from(probs, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.multinomial(probs.flatten(0, -2), 1, generator=generator).view(probs.shape[:-1])

@@ -11,22 +11,45 @@ from decoding.bench.cases import Bench, Case
 from decoding.bench.report import Figure
 from decoding.bench.samplers import Step, make_decoder
 
-DRAFTS, DRAFT_NOISE, WIDTH = 4, 0.5, 4
+DRAFTS, DRAFT_NOISE, WIDTH, ROUNDS = 4, 0.5, 4, 16
 _VERIFY_GOALS = {8: 25.0, 64: 117.0, 256: 394.0}
 
 
-def verify_us(bench: Bench, workload: str, batch: int, with_probs: bool) -> float:
-    """A whole `verify` on Zipf rows. The drafter's logits are the target's with some noise."""
+def _drafts(logits: Tensor, temperature: float, random: torch.Generator) -> tuple[Tensor, Tensor]:
+    """The ids and probabilities of a drafter whose logits are the target's with some noise."""
+    noise = torch.randn(logits[:, :-1].shape, generator=random, device=logits.device)
+    probs = noise.mul_(DRAFT_NOISE).add_(logits[:, :-1]).div_(temperature or 1).softmax(2)
+    return torch.multinomial(probs.flatten(0, 1), 1, generator=random).view(len(logits), -1), probs
+
+
+def accepted_drafts(bench: Bench, batch: int, count: int) -> Figure:
+    """How many of `count` drafts a block accepts, against the same drafts token by token."""
+    problem = bench.problem("temp", batch)
+    decoder, slots = make_decoder(problem, bench.device), list(range(batch))
+    rows = bench.inputs.logits(bench.problem("temp", batch * (count + 1), rows="zipf"))[0]
+    logits, totals = rows.view(batch, count + 1, -1), [0, 0]
+    random = torch.Generator(bench.device)
+    for block in (False, True):
+        decoder.setup(slots, problem.requests)
+        random.manual_seed(3)
+        for _ in range(ROUNDS):
+            ids, probs = _drafts(logits, problem.requests[0].temperature, random)
+            totals[block] += int(
+                (decoder.verify(logits, slots, ids, probs, block=block).path >= 0).sum()
+            )
+    by_token, as_block = (total / (ROUNDS * batch) for total in totals)
+    return Figure(value=as_block, unit="drafts", reference=by_token, against="token by token")
+
+
+def verify_us(bench: Bench, workload: str, batch: int, with_probs: bool, block: bool) -> float:
+    """A whole `verify` on Zipf rows."""
     problem = bench.problem(workload, batch)
     decoder, requests = make_decoder(problem, bench.device), problem.requests
     slots = torch.arange(batch, device=bench.device)
     random, buffers = torch.Generator(bench.device).manual_seed(3), []
     for rows in bench.inputs.logits(bench.problem(workload, batch * (DRAFTS + 1), rows="zipf")):
         logits = rows.view(batch, DRAFTS + 1, -1)
-        noise = torch.randn(batch, DRAFTS, problem.vocab, generator=random, device=bench.device)
-        scores = noise.mul_(DRAFT_NOISE).add_(logits[:, :DRAFTS])
-        probs = scores.div_(requests[0].temperature or 1).softmax(2)
-        ids = torch.multinomial(probs.flatten(0, 1), 1, generator=random).view(batch, DRAFTS)
+        ids, probs = _drafts(logits, requests[0].temperature, random)
         buffers.append((logits, slots, ids, probs if with_probs else None))
 
     def check(result: VerifyResult) -> None:
@@ -34,7 +57,9 @@ def verify_us(bench: Bench, workload: str, batch: int, with_probs: bool) -> floa
             raise RuntimeError("some rows drew no token, so they would look faster than they are")
 
     step = Step(
-        lambda buffer: decoder.verify(*buffer), lambda: decoder.setup(range(batch), requests), check
+        lambda buffer: decoder.verify(*buffer, block=block),
+        lambda: decoder.setup(range(batch), requests),
+        check,
     )
     return bench.clock.step_us(step, buffers)
 
@@ -42,17 +67,26 @@ def verify_us(bench: Bench, workload: str, batch: int, with_probs: bool) -> floa
 def speculative(bench: Bench) -> Iterator[Case]:
     """The verification of 4 drafts per row."""
 
-    def measure(workload: str, batch: int, with_probs: bool, goal: float | None) -> Figure:
-        value = verify_us(bench, workload, batch, with_probs)
+    def measure(
+        workload: str, batch: int, with_probs: bool, block: bool, goal: float | None
+    ) -> Figure:
+        value = verify_us(bench, workload, batch, with_probs, block)
         return Figure(value=value, goal=goal if bench.device.type == "cuda" else None)
 
     for batch in (batch for batch in bench.batches if batch <= max(_VERIFY_GOALS)):
-        for name, workload, with_probs, goal in (
-            ("verify with probabilities", "temp", True, _VERIFY_GOALS.get(batch)),
-            ("verify without probabilities", "temp", False, None),
-            ("verify with probabilities, chat", "chat", True, None),
+        for name, workload, with_probs, block, goal in (
+            ("verify with probabilities", "temp", True, False, _VERIFY_GOALS.get(batch)),
+            ("verify without probabilities", "temp", False, False, None),
+            ("verify with probabilities, chat", "chat", True, False, None),
+            ("verify as a block", "temp", True, True, None),
         ):
-            yield Case(name, functools.partial(measure, workload, batch, with_probs, goal), batch)
+            yield Case(
+                name, functools.partial(measure, workload, batch, with_probs, block, goal), batch
+            )
+    batch = min(max(bench.batches), 64)
+    for count in (DRAFTS, 2 * DRAFTS):
+        name = f"accepted of {count} drafts as a block"
+        yield Case(name, functools.partial(accepted_drafts, bench, batch, count), batch)
 
 
 def beam_us(bench: Bench, batch: int, params: SamplingParams) -> float:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,10 +26,19 @@ _SAMPLERS: dict[str, dict[str, Any]] = {
     "eta_cutoff": {"eta_cutoff": 1e-3},
     "top_n_sigma": {"top_n_sigma": 1.5},
     "xtc": {"xtc_probability": 0.5},
+    "top_h": {"top_h": 0.4},
+    "dynamic temperature": {"dynatemp_range": 0.5},
+    "top-k, then the temperature": {"top_k": 40, "temperature": 0.8, "temperature_last": True},
     "dry": {"dry_multiplier": 0.8},
 }
 # The bias keeps a request that has only ever drawn token 7 at it, whatever DRY does.
-_LOOP: dict[str, Any] = {"dry_multiplier": 1e-20, "dry_base": 1.01, "logit_bias": {7: 100}}
+_STUCK: dict[str, Any] = {"logit_bias": {7: 100}}
+_LOOP = _STUCK | {"dry_multiplier": 1e-20, "dry_base": 1.01}
+_WORDS: dict[str, Callable[[list[int]], dict[str, Any]]] = {
+    "stop word": lambda word: {"stop_words": [word]},
+    "DRY breaker": lambda word: {"dry_multiplier": 1e-20, "dry_base": 1, "dry_breakers": [word]},
+    "n-gram": lambda word: {"no_repeat_ngram_size": len(word)},
+}
 
 
 class _EverydayDecoder(DynamicDecodeLayer):
@@ -59,6 +68,7 @@ def _constraints(vocab: int) -> dict[str, dict[str, Any]]:
         "100 bad words": {"bad_words": words},
         "100 stop words": {"stop_words": [[vocab - 1, *word, 0, 0] for word in words]},
         "no repeated 3-gram": {"no_repeat_ngram_size": 3},
+        "a penalty's window": {"repetition_penalty": 1.1, "penalty_window": 64},
         "half the ids allowed": {"allowed_ids": range(0, vocab, 2)},
         "thinking budget": {"thinking_budget": 9999, "thinking_start": 1, "thinking_end": 2},
     }
@@ -70,7 +80,7 @@ def _step_us(
     """The time of a step. With `masked`, a grammar allows a random half of the tokens."""
     buffers, listed = bench.inputs.logits(problem), list(range(problem.batch))
     history = bench.inputs.history(problem, buffers[0])
-    if settings is _LOOP:
+    if settings.get("logit_bias") == _STUCK["logit_bias"]:
         history.fill_(7)
     decoder, params = make_decoder(problem, bench.device), SamplingParams(**settings)
     slots, bitmask = torch.tensor(listed, dtype=torch.int32, device=bench.device), None
@@ -112,11 +122,19 @@ def layers(bench: Bench) -> Iterator[Case]:
             goal=_MAX_READS if on_gpu else None,
         )
 
+    def long_word(request: Callable[[list[int]], dict[str, Any]]) -> Figure:
+        stuck = bench.problem(_BASE, batch, text=True, history=4096)
+        long, short = (_step_us(bench, stuck, _STUCK | request([8, *[7] * n])) for n in (1999, 0))
+        return Figure(value=long, reference=short, against="one token")
+
     yield Case("grammar mask", functools.partial(constraint, {}, True), batch)
     for name, settings in _constraints(bench.vocab).items():
         yield Case(name, functools.partial(constraint, settings), batch)
     for name, settings in (*_SAMPLERS.items(), ("dry on one repeated token", _LOOP)):
         yield Case(name, functools.partial(sampler, settings), batch)
+    for name, request in _WORDS.items():
+        name = f"{name} of 2,000 tokens on one repeated token"
+        yield Case(name, functools.partial(long_word, request), batch)
     for workload, rows in itertools.product(bench.workloads, bench.batches):
         if workload in EVERYDAY and rows >= len(EVERYDAY[workload].requests):
             measure = functools.partial(_unused_layers, bench, bench.problem(workload, rows))

@@ -87,8 +87,9 @@ struct DryLayer : Layer {
     const volatile long long& latest = state.breaker;
 #pragma unroll 1
     for (int end = to - warp(); end > max(from, shuffle(int(latest >> 32), 0)); end -= kWarps)
-      find_words(row, row.tables().dry.words, state.count, 0, state.count, end, false,
-                 [&](int, long long start) { atomicMax(&state.breaker, start << 32 | end); });
+      if (long long start = latest_start(row.tables().dry.words, state.count, end);
+          start >= 0 && lane() == 0)
+        atomicMax(&state.breaker, start << 32 | end);
   }
 
   // The whole block: brings `runs` from `from` tokens to `to`, and enters the tokens that would

@@ -140,16 +140,17 @@ NOINLINE void measure_residual(DraftProbs q, float mass) {
   publish(sh.view.measured, false);
 }
 
-// The whole block: the draft, or what replaces it. Without a draft (-1), this draws from p.
-NOINLINE Token accept_or_resample(int draft, DraftProbs q) {
-  float mass = kept_mass();
+// The whole block: the draft, or what replaces it. Without a draft (-1), this draws from what
+// `weight` * p exceeds q by.
+NOINLINE Token accept_or_resample(int draft, DraftProbs q, float weight) {
+  float whole = kept_mass(), mass = whole / weight;
 #pragma unroll 1
   for (int first = 0; first <= kResidualAttempts; first += kWarps) {
     bool exact = first == kResidualAttempts;
     int number = exact ? 0 : first + warp();
     if (exact) measure_residual(q, mass);
     if (exact || first == 0) {
-      plan_attempts(exact, draft, mass);
+      plan_attempts(exact, draft, whole);
       prefetch_attempt(number, q);
     }
     prefetch_attempt(number + kWarps, q);

@@ -3,7 +3,7 @@
 // Each lane compares one entry with the token that it would stand for, and the warp's votes tell
 // which words are whole. So the time follows the table's size, however that is split into words.
 
-#include "core/row.cuh"
+#include "core/shared.cuh"
 
 // One whole warp: looks for the words whose heads are the entries from `begin`, a multiple of 32,
 // to `stop`, with their last token just before `end`. With `any_last`, that token is not compared.
@@ -43,4 +43,12 @@ NOINLINE bool same_tokens(const int* a, const int* b, int n) {
   for (int back = 1 + lane(); back - lane() <= n; back += 32)
     if (any_lane(back <= n && !same_token(a[-back], b[-back]))) return false;
   return true;
+}
+
+// One whole warp: where the shortest word that ends just before `end` starts, or -1.
+NOINLINE int latest_start(const int* words, int count, int end) {
+  int latest = -1;
+  find_words(shared().row, words, count, 0, count, end, false,
+             [&](int, int start) { latest = max(latest, start); });
+  return warp_max(latest);
 }
