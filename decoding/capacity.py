@@ -16,6 +16,7 @@ class Capacity(BaseModel):
     max_seq_len: int = Field(ge=1, le=1 << 24)
     max_rows: int = Field(ge=1, le=1 << 20)
     max_logprobs: int = Field(default=20, ge=0, le=512)
+    max_kept: int = Field(default=0, ge=0, le=1 << 21)
     max_draft_tokens: int = Field(default=8, ge=0, le=1024)
     max_beam_width: int = Field(default=1, ge=1, le=256)
     dense_bias: bool = False

@@ -87,6 +87,8 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         token_bitmask: Tensor | None = None,
         return_probs: bool = False,
         out: DecodeResult | None = None,
+        *,
+        forced_ids: Tensor | Sequence[int] | None = None,
     ) -> DecodeResult:
         """Draw one token for each row, and advance the slots.
 
@@ -97,12 +99,18 @@ class DynamicDecodeLayer(BaseSamplingLayer):
             token_bitmask: int32 `[B, ceil(vocab_size / 32)]`; a bit of 1 allows its token.
             return_probs: Also return the distribution that each token was drawn from.
             out: An earlier result with as many rows, to overwrite.
+            forced_ids: `[B]`: the token that each row gains as if it had drawn it, or a negative
+                number for a row that draws.
         """
+        if forced_ids is not None:
+            self._slots.check_change(batch_slots, "forced_ids")
+            forced_ids = self._step_checks.check_forced(forced_ids, len(batch_slots))
         if self._shards:
-            if not return_probs and (needs := self._shards.needs()):
+            if not return_probs and forced_ids is None and (needs := self._shards.needs()):
                 return self._shards.forward(needs, logits, batch_slots, token_bitmask, out)
             logits = self._shards.gather(logits, batch_slots, token_bitmask)
         step = self._step_checks.check_draw(logits, batch_slots, token_bitmask, return_probs, out)
+        step.forced_ids = forced_ids
         if self._beams and self._beams.begin(step, batch_slots):
             fused = self._can_fuse()
             self._sample(self._beams.others(step, fused))

@@ -161,6 +161,8 @@ class SamplingParams(BaseModel):
     logprobs_mode: Literal["raw", "processed", "sampled"] = "raw"
     logprob_ids: TokenIds = ()
     return_rank: bool = False
+    return_entropy: bool = False
+    return_kept: bool = False
 
     beam_width: Annotated[Count, Field(ge=1)] = 1
     length_penalty: Finite = 1.0

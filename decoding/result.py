@@ -73,6 +73,9 @@ RESULT_FIELDS = {
     "num_tokens": (torch.int32, "row"),
     "finish_reasons": (torch.int32, "row"),
     "ranks": (torch.int64, "position"),
+    "entropy": (torch.float32, "position"),
+    "num_kept": (torch.int32, "position"),
+    "kept_ids": (torch.int64, "kept"),
 }
 VERIFY_FIELDS = RESULT_FIELDS | {"path": (torch.int64, "draft")}
 
@@ -94,12 +97,13 @@ class _Place(NamedTuple):
 def places(*sizes: int) -> tuple[dict[str, _Place], int]:
     """Each field's place, and the number of int64 words that hold them all.
 
-    `sizes` is the shape of `top_ids`, which has three dimensions in a `VerifyResult`.
+    `sizes` is the shape of `token_ids`, and then `max_logprobs` and `max_kept`.
     """
-    rows = sizes[0]
-    shapes = {"row": (rows,), "position": sizes[:-1], "top": sizes, "draft": (rows, sizes[1] - 1)}
+    rows, (*positions, best, kept) = sizes[0], sizes
+    shapes = {"row": (rows,), "position": (*positions,), "draft": (rows, sizes[1] - 1)}
+    shapes |= {"top": (*positions, best), "kept": (*positions, kept)}
     found, end = {}, 0
-    for name, (dtype, kind) in (RESULT_FIELDS if len(sizes) == 2 else VERIFY_FIELDS).items():
+    for name, (dtype, kind) in (RESULT_FIELDS if len(sizes) == 3 else VERIFY_FIELDS).items():
         shape = shapes[kind]
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         end += -end % dtype.itemsize
@@ -130,14 +134,22 @@ class DecodeResult:
     """float32 `[B, max_logprobs]`; -inf in unused places."""
     ranks: Tensor
     """int64 `[B]` with `return_rank`: how many values are at least the token's; 0 elsewhere."""
+    entropy: Tensor
+    """float32 `[B]` with `return_entropy`, in nats; 0 elsewhere."""
+    num_kept: Tensor
+    """int32 `[B]` with `return_kept`: how many tokens could have been drawn; 0 elsewhere."""
+    kept_ids: Tensor
+    """int64 `[B, max_kept]`: those tokens in any order, then -1; all -1 if they do not fit."""
     probs: Tensor | None = None
     """float32 `[B, vocab_size]` with `return_probs`: the distribution of the draw."""
     parents: Tensor | None = None
     """int64 `[B]`, if `max_beam_width` > 1: the row whose sequence each row's token continues."""
 
-    def __init__(self, rows: int, max_logprobs: int, device: torch.device) -> None:
-        self._shape = rows, max_logprobs
-        self._buffer = torch.empty(places(rows, max_logprobs)[1], dtype=torch.int64, device=device)
+    def __init__(
+        self, rows: int, max_logprobs: int, device: torch.device, max_kept: int = 0
+    ) -> None:
+        self._shape = shape = rows, max_logprobs, max_kept
+        self._buffer = torch.empty(places(*shape)[1], dtype=torch.int64, device=device)
 
     def __getattr__(self, name: str) -> Tensor:
         if name not in RESULT_FIELDS:
@@ -158,7 +170,7 @@ class DecodeResult:
         """Views of some rows, for the torch back end to fill."""
         part = DecodeResult.__new__(DecodeResult)
         vars(part).update({name: getattr(self, name)[rows] for name in RESULT_FIELDS})
-        part._shape, part._buffer = tuple(part.top_ids.shape), self._buffer  # type: ignore[assignment]
+        part._shape, part._buffer = (len(part.token_ids), *self._shape[1:]), self._buffer
         part.probs = None if self.probs is None else self.probs[rows]
         return part
 
@@ -200,10 +212,19 @@ class VerifyResult:
     """float32 `[B, K + 1, max_logprobs]`; -inf in unused places."""
     ranks: Tensor = field(default_factory=lambda: None)  # type: ignore[assignment]
     """int64 `[B, K + 1]`; 0 where not asked for, and in unused places."""
+    entropy: Tensor = field(default_factory=lambda: None)  # type: ignore[assignment]
+    """float32 `[B, K + 1]`; likewise."""
+    num_kept: Tensor = field(default_factory=lambda: None)  # type: ignore[assignment]
+    """int32 `[B, K + 1]`; likewise."""
+    kept_ids: Tensor = field(default_factory=lambda: None)  # type: ignore[assignment]
+    """int64 `[B, K + 1, max_kept]`; -1 in unused places."""
 
     def __post_init__(self) -> None:
-        if self.ranks is None:
-            object.__setattr__(self, "ranks", torch.zeros_like(self.token_ids))
+        for name in ("ranks", "entropy", "num_kept", "kept_ids"):
+            if getattr(self, name) is None:
+                dtype, kind = RESULT_FIELDS[name]
+                shape = *self.token_ids.shape, *[0] * (kind == "kept")
+                object.__setattr__(self, name, self.token_ids.new_zeros(shape, dtype=dtype))
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "VerifyResult":
         """A copy on another device, in one transfer. `non_blocking` is as for a `DecodeResult`."""
@@ -211,7 +232,7 @@ class VerifyResult:
         return _copy(VerifyResult, self, names, device, non_blocking)
 
     @classmethod
-    def _empty(cls, shape: tuple[int, int, int], device: torch.device) -> "VerifyResult":
+    def _empty(cls, shape: tuple[int, ...], device: torch.device) -> "VerifyResult":
         result = cls.__new__(cls)
         buffer = torch.empty(places(*shape)[1], dtype=torch.int64, device=device)
         result.__dict__.update(_shape=shape, _buffer=buffer)

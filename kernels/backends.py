@@ -1,8 +1,9 @@
 """Chooses the back end. No other module asks which one it has."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -71,9 +72,12 @@ def backend_for(
     return TorchBackend(capacity, layout, device, layers)
 
 
+_cuda_operators: Callable[..., Operators] = functools.cache(CudaOperators)
+
+
 def operators_for(device: torch.device) -> Operators:
     kernels = _runtime(device, None)
-    return CudaOperators(kernels) if kernels else torch_operators
+    return _cuda_operators(kernels) if kernels else torch_operators
 
 
 def shard_for(backend: Backend, ranks: Ranks) -> CudaShard | None:

@@ -1,9 +1,10 @@
 """What the stateless operators and their two back ends say to each other."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from decoding.kernels.protocol import LogprobsMode
@@ -65,9 +66,41 @@ class History(NamedTuple):
     lengths: Tensor | int
 
 
+POLICY_WORDS = 14
+
+
+class Policies(NamedTuple):
+    """The distributions that some tokens are scored under."""
+
+    logits: Tensor  # [groups, rows, V], with adjacent columns
+    kept_ids: Tensor | None  # int32 or int64 [N, K], with adjacent columns
+    saved: Tensor  # float32 [N, POLICY_WORDS]: what a back end keeps for its gradient
+
+
 def is_single(seed: Tensor | float) -> bool:
     """Whether one seed serves the whole batch, so that each row takes a stream of it."""
     return not isinstance(seed, Tensor) or seed.shape[0] == 1
+
+
+def fresh_seed(device: torch.device) -> Tensor:
+    """A seed from torch's generator on the device, so that a graph's replay takes a new one too."""
+    return torch.randint(1 << 62, (1,), device=device)
+
+
+class Repeat(Protocol):
+    """Makes a call of `Operators` again, on tensors that are laid out as that call's were."""
+
+    def __call__(
+        self,
+        logits: Tensor,
+        cells: Sequence[tuple[int, int]],
+        out: Sequence[Tensor],
+        unseeded: bool = False,
+    ) -> None:
+        """`cells` are columns with their tensors' addresses, or with other integers.
+
+        `out` lacks what is None. With `unseeded`, the seed is what `fresh_seed` would give.
+        """
 
 
 class Operators(Protocol):
@@ -80,10 +113,31 @@ class Operators(Protocol):
         options: Options,
         out: Outputs,
         history: History | None,
-    ) -> None: ...
+    ) -> Repeat | None: ...
 
-    def score(self, logits: Tensor, columns: Columns, out: tuple[Tensor, ...]) -> None:
+    def score(
+        self, logits: Tensor, columns: Columns, out: tuple[Tensor, ...], saved: Tensor | None
+    ) -> Repeat | None:
         """`out` is the log-probs, the ranks, and the best tokens' ids and log-probs."""
+
+    def score_for_training(
+        self,
+        policies: Policies,
+        columns: Columns,
+        options: Options,
+        log_probs: Tensor,
+        entropy: Tensor,
+    ) -> None:
+        """Fill in the two results, and `policies.saved`."""
+
+    def write_gradient(
+        self,
+        policies: Policies,
+        of_log_probs: Tensor | None,
+        of_entropy: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """`out` is contiguous, or it is `policies.logits`."""
 
     def penalize_once(
         self, ids: Tensor, logits: Tensor, penalty: Tensor | float, out: Tensor

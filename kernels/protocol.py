@@ -31,11 +31,17 @@ RESIDUAL_ATTEMPTS = 128
 LEAST_WEIGHT = 1e-30
 """In block verification, drafts whose weight has fallen below this are rejected."""
 
+MAX_AHEAD = 512
+"""The kernels verify a batch with at most this many positions in one launch, where they can."""
+
 SHIFT_FROM = 1024.0
 """A temperature applied in place first subtracts the row's maximum if |max / T| is above this."""
 
 ROUNDING = 1 - 2.0**-20
 """Scales a threshold on probabilities, so that one equal to it but for rounding reaches it."""
+
+WEIGHTLESS = 1074.0
+"""A token whose weight lies this many powers of 2 below the best one's could never be drawn."""
 
 TINY = 1e-37
 """Stands for any smaller positive temperature or p: a float32 whose reciprocal is finite."""
@@ -178,6 +184,8 @@ class Step(Generic[Result]):
 
     A draw may then overwrite its own rows of `logits`.
     """
+    forced_ids: Tensor | None = None
+    """int32 or int64 `[B]`: the tokens that take the place of draws, or negative numbers."""
 
     def but(self, **changes: Any) -> "Step[Any]":
         """A copy with other values of some fields."""
@@ -201,6 +209,7 @@ class Step(Generic[Result]):
                 slots=self.slots[rows],
                 token_bitmask=None if self.token_bitmask is None else self.token_bitmask[rows],
                 result=self.result._rows(rows),
+                forced_ids=None if self.forced_ids is None else self.forced_ids[rows],
             )
 
 
@@ -237,6 +246,7 @@ class Scored(NamedTuple):
     values: Tensor  # [n, V]: the logits of the distribution that each row's log-probs are of
     tokens: Tensor
     rows: Rows  # of the result
+    final: Tensor | None  # [n, V]: the logits of the draw, in rows whose plan `needs_final`
 
 
 @dataclass

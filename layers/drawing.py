@@ -53,6 +53,7 @@ class DrawingLayer(BaseSamplingLayer):
         out: DecodeResult | None = None,
         from_probs: bool = False,
         *,
+        forced_ids: Tensor | Sequence[int] | None = None,
         _reference: Tensor | None = None,
     ) -> DecodeResult:
         """Draw from `logits`, or with `from_probs` from probabilities, which are not changed.
@@ -62,6 +63,8 @@ class DrawingLayer(BaseSamplingLayer):
         had_probs = getattr(out, "probs", None) is not None
         step = self._step_checks.check_draw(logits, batch_slots, None, return_probs, out)
         step.reference = _reference
+        if forced_ids is not None:
+            step.forced_ids = self._step_checks.check_forced(forced_ids, len(logits))
         with torch.inference_mode():
             if out is not None and out.probs is not None and not had_probs:
                 out.probs.zero_()
@@ -82,4 +85,11 @@ class DrawingLayer(BaseSamplingLayer):
 
     def _forward_in_step(self, step: Step[DecodeResult]) -> None:
         wants_probs = step.result.probs is not None
-        self.forward(step.logits, step.slots, wants_probs, step.result, _reference=step.reference)
+        self.forward(
+            step.logits,
+            step.slots,
+            wants_probs,
+            step.result,
+            forced_ids=step.forced_ids,
+            _reference=step.reference,
+        )

@@ -49,7 +49,7 @@ def requests(vocab: int) -> list[Settings]:
         {"top_k": 300, "logprobs": 3, "logprobs_mode": "sampled"},
         {"top_k": 1500, "top_p": 0.8, "top_p_mode": "clipped"},
         {"top_k": 30, "top_p": 0.5, "top_p_joint": True},
-        {"top_p": 0.9},
+        {"top_p": 0.9, "logprobs_mode": "sampled", "return_entropy": True, "return_kept": True},
         {"top_p": 0.95, "temperature": 1.5},
         {"top_p": 0.3, "temperature": 1.5},
         {"top_p": 0.9, "top_p_decay": 0.5, "top_p_min": 0.6},

@@ -6,9 +6,11 @@ A bad number raises. A bad value in a tensor makes its row invalid, and touches 
 
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
-from decoding.ops import library
+from decoding.kernels.operators import Column
+from decoding.ops import library, scoring
 from decoding.ops.compat import (
     sample_greedy,
     token_penalty_once,
@@ -19,24 +21,30 @@ from decoding.ops.inputs import (
     MAX_TOP,
     TOP_P_MODES,
     ZERO,
+    Positions,
     Rows,
     TopPMode,
+    check_overwritable,
     choice,
     whole,
 )
+from decoding.ops.repeats import Call
 
 __all__ = [
     "Samples",
     "Scores",
+    "TrainingScores",
     "filtered_probs",
     "sample",
     "sample_greedy",
     "score",
+    "score_for_training",
     "token_penalty_once",
     "top_p_sampling",
     "top_p_sampling_reject",
 ]
 
+_SAMPLE_COLUMNS, _SCORE_COLUMNS = library.SAMPLE_COLUMNS[:6], (Column.TOKEN, Column.TEMPERATURE)
 _LOGPROBS_MODES = "raw", "processed", "sampled"
 
 
@@ -70,6 +78,19 @@ class Scores(NamedTuple):
     """float32 `[N, top_n]`."""
 
 
+class TrainingScores(NamedTuple):
+    """What `score_for_training` returns: 0 for a negative id, and NaN where there is no answer."""
+
+    log_probs: Tensor
+    """float32 `[...]`; -inf, with no gradient, for a token outside the kept set."""
+    entropy: Tensor
+    """float32 `[...]`: that of the kept set's distribution, in nats."""
+
+
+def _samples(out: list[Tensor], with_probs: bool) -> Samples:
+    return Samples(*out[:-1], probs=out[-1]) if with_probs else Samples(*out)  # type: ignore[misc]
+
+
 def sample(
     logits: Tensor,
     *,
@@ -93,6 +114,14 @@ def sample(
     the same seed after `position` tokens of output. A single seed gives each row the stream
     `split(B)[row]`. Without a seed, the draw follows torch's generator.
     """
+    call = Call(
+        logits,
+        _SAMPLE_COLUMNS,
+        (seed, position, temperature, top_k, top_p, min_p),
+        (top_p_mode, top_p_joint, min_p_last, logprobs, logprobs_mode, return_probs, from_probs),
+    )
+    if out := call.repeat():
+        return _samples(out, return_probs)
     rows = Rows(logits, "logits")
     filters = (
         rows.integer(position, "position", 0),
@@ -114,8 +143,9 @@ def sample(
         min_p_last=min_p_last,
         logprobs=wanted,
         mode=mode,
+        call=call,
     )
-    return Samples(*out[:-1], probs=out[-1]) if return_probs else Samples(*out)  # type: ignore[misc]
+    return _samples(out, return_probs)
 
 
 def filtered_probs(
@@ -156,7 +186,50 @@ def score(
     A negative id is padding. A temperature of 0 counts as 1, as in a greedy request's "processed"
     log-probs. Gradients flow from `log_probs` to `logits`.
     """
+    call = Call(logits, _SCORE_COLUMNS, (token_ids, temperature), (top_n,))
+    if out := call.repeat():
+        return Scores(*out)
     rows = Rows(logits, "logits")
     tokens = rows.integers(token_ids, "token_ids", shared=False)
     divisor, top_n = rows.real(temperature, "temperature"), whole(top_n, "top_n", 0, MAX_TOP)
-    return Scores(*library.score(logits, tokens, divisor, top_n))
+    return Scores(*scoring.score(logits, tokens, divisor, top_n, call))
+
+
+def score_for_training(
+    logits: Tensor,
+    token_ids: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    kept_ids: Tensor | None = None,
+    top_p_mode: TopPMode = "whole",
+    top_p_joint: bool = False,
+    min_p_last: bool = False,
+    inplace_backward: bool = False,
+) -> TrainingScores:
+    """The "sampled" log-probs of `token_ids` `[...]` under `logits` `[..., V]`, and the entropy.
+
+    Both have gradients. The filters are those of `sample`. See docs/training.md.
+
+    Args:
+        kept_ids: `[..., K]`: each position's set, in any order and with -1 in unused places. It
+            stands for the filters, except at a position whose ids are all -1.
+        inplace_backward: Write the gradient over `logits`, which nothing else may need by then.
+            Under `torch.compile`, which plans the memory itself, this has no effect.
+    """
+    rows = Positions(logits, "logits")
+    arguments = (
+        (rows.integers(token_ids, "token_ids", shared=False), 0),
+        rows.real(temperature, "temperature"),
+        rows.integer(top_k, "top_k", -1),
+        rows.real(top_p, "top_p", 1),
+        rows.real(min_p, "min_p", 1),
+    )
+    lists = None if kept_ids is None else rows.lists(kept_ids, "kept_ids")
+    clipped = choice(top_p_mode, "top_p_mode", TOP_P_MODES) == 1
+    if in_place := inplace_backward and not torch.compiler.is_compiling():
+        check_overwritable(logits, "logits")
+    flags = bool(top_p_joint), clipped, bool(min_p_last), bool(in_place)
+    return TrainingScores(*scoring.score_for_training(logits, lists, arguments, *flags))

@@ -1,5 +1,6 @@
 """Checks of the operators' arguments, as far as the host can see them. Dynamo traces them."""
 
+import math
 import numbers
 from typing import Any, Literal
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from decoding.kernels.checks import check_dtype, check_integers, check_tensor
+from decoding.kernels.operators import fresh_seed
 from decoding.kernels.protocol import TINY
 from decoding.params import FLOAT32_MAX
 from decoding.philox import signed
@@ -24,15 +26,29 @@ TopPMode = Literal["whole", "clipped"]
 TOP_P_MODES = "whole", "clipped"
 
 
-def check_rows(x: Any, name: str) -> None:
-    """A matrix of logits or probabilities."""
+def check_rows(x: Any, name: str, any_rank: bool = False) -> None:
+    """A matrix of logits or probabilities, or with `any_rank` a tensor `[..., V]`."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
-    check_tensor(x, name, 2, x.device)
+    check_tensor(x, name, max(x.dim(), 1) if any_rank else 2, x.device)
     check_dtype(x.dtype, name)
-    if not 1 <= x.shape[1] <= MAX_TOKENS:
+    if not 1 <= x.shape[-1] <= MAX_TOKENS:
         raise ValueError(
             f"{name} has the shape {list(x.shape)}, but must have 1 to {MAX_TOKENS} columns"
+        )
+
+
+def check_overwritable(x: Tensor, name: str) -> None:
+    """Refuse a tensor whose columns are not adjacent, or whose rows may share memory."""
+    reach = x.shape[-1]
+    apart = reach == 1 or x.stride(-1) == 1
+    for stride, size in sorted(zip(x.stride(), x.shape[:-1], strict=False)):
+        apart &= size < 2 or stride >= reach
+        reach += stride * (size - 1)
+    if x.numel() and not apart:
+        raise ValueError(
+            f"{name} has the strides {x.stride()}, so the gradient cannot take its place; its "
+            "columns must be adjacent, and its rows apart"
         )
 
 
@@ -128,9 +144,37 @@ class Rows:
         return None, TINY if 0 < value < TINY else value
 
     def seed(self, value: Any, name: str = "seed") -> Argument:
-        """None takes a seed from torch's generator on the device, so a graph's replay does too."""
         if value is None:
-            return torch.randint(1 << 62, (1,), device=self.x.device), 0
+            return fresh_seed(self.x.device), 0
         if isinstance(value, Tensor):
             return self.integers(value, name), 0
         return None, signed(whole(value, name, -(2**63), 2**64 - 1))
+
+
+class Positions(Rows):
+    """`Rows` for logits `[..., V]`. Tensors come out flat, with a value for each position."""
+
+    def __init__(self, x: Tensor, name: str) -> None:
+        check_rows(x, name, any_rank=True)
+        self.x, self.name, self.count = x, name, math.prod(x.shape[:-1])
+
+    def vector(self, tensor: Any, name: str, shared: bool = True) -> Tensor:
+        self.check(tensor, name)
+        shape = self.x.shape[:-1]
+        if shared and tensor.numel() == 1:
+            return tensor.reshape(1)  # type: ignore[no-any-return]
+        own = tensor[..., 0] if tensor.shape == (*shape, 1) else tensor
+        sizes = zip(own.shape, shape, strict=False)
+        if own.dim() != len(shape) or not all(a == b or (shared and a == 1) for a, b in sizes):
+            wanted = ", with 1 for any axis that shares a value" if shared else ""
+            raise self.mismatch(tensor, name, f"{list(shape)}{wanted}")
+        return own.expand(shape).reshape(self.count)  # type: ignore[no-any-return]
+
+    def lists(self, tensor: Any, name: str) -> Tensor:
+        """A list of ids for each position, as a matrix."""
+        self.check(tensor, name)
+        if tensor.dim() != self.x.dim() or tensor.shape[:-1] != self.x.shape[:-1]:
+            raise self.mismatch(tensor, name, f"{list(self.x.shape[:-1])}, and then any length")
+        if tensor.dtype not in (torch.int64, torch.int32):
+            raise TypeError(f"{name} must be int64 or int32, not {tensor.dtype}")
+        return tensor.reshape(self.count, tensor.shape[-1])  # type: ignore[no-any-return]

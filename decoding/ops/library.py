@@ -1,64 +1,34 @@
-"""The custom operators behind `decoding.ops`, whose functions have checked their arguments.
+"""The custom operators that draw or edit.
 
 They are pure functions of their arguments: an unseeded call gets its seed from torch beforehand.
-A parameter that may be a number or a tensor travels as both, and the tensor wins if there is one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from decoding.kernels.backends import operators_for
-from decoding.kernels.operators import Column, Columns, History, Options, Outputs
-from decoding.kernels.portable.operators import score_gradient
+from decoding.kernels.operators import Column, Columns, History, Options, Outputs, Repeat
 from decoding.kernels.protocol import LogprobsMode
 from decoding.ops.inputs import Argument
+from decoding.ops.registry import Tensors, columns_of, define, is_plain
+from decoding.ops.repeats import Call
 
-_LIBRARY = torch.library.Library("decoding", "FRAGMENT")
-_SAMPLE_COLUMNS = (
+SAMPLE_COLUMNS = (
     *(Column.SEED, Column.POSITION, Column.TEMPERATURE, Column.TOP_K),
     *(Column.TOP_P, Column.MIN_P, Column.THRESHOLD, Column.JOINT),
 )
-_STEP_COLUMNS = (*_SAMPLE_COLUMNS[:5], Column.PENALTY, Column.BANNED_ID, Column.JOINT)
-
-Tensors = Sequence[Tensor | None]
-
-
-def _define(
-    schema: str, run: Callable[..., Any], fake: Callable[..., Any], differentiable: bool = False
-) -> None:
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"decoding::{name}", fake, lib=_LIBRARY)
-    if not differentiable:
-        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-
-
-def _is_plain(x: Tensor) -> bool:
-    """Whether nothing needs to see a call on `x`, so that it may skip the slow dispatcher."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(x) is Tensor
-        and not x.is_meta
-        and not (x.requires_grad or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
-        and not (
-            torch._C._are_functorch_transforms_active() or torch._C._len_torch_function_stack()
-        )
-    )
-
-
-def _columns(names: Sequence[Column], tensors: Tensors, numbers: Sequence[float]) -> Columns:
-    both = zip(names, tensors, numbers, strict=False)  # columns that are left out keep defaults
-    return {name: number if tensor is None else tensor for name, tensor, number in both}
+_STEP_COLUMNS = (*SAMPLE_COLUMNS[:5], Column.PENALTY, Column.BANNED_ID, Column.JOINT)
 
 
 def _fill(
     x: Tensor, columns: Columns, options: Options, out: Outputs, history: History | None = None
-) -> None:
-    if x.shape[0]:
-        operators_for(x.device).sample(x, columns, options, out, history)
+) -> Repeat | None:
+    if not x.shape[0]:
+        return None
+    return operators_for(x.device).sample(x, columns, options, out, history)
 
 
 def _outputs(x: Tensor, logprobs: int, return_probs: bool) -> Outputs:
@@ -74,12 +44,20 @@ def _outputs(x: Tensor, logprobs: int, return_probs: bool) -> Outputs:
 
 
 def _sample(
-    x: Tensor, tensors: Tensors, numbers: Sequence[float], return_probs: bool, *options: Any
+    x: Tensor,
+    tensors: Tensors,
+    numbers: Sequence[float],
+    return_probs: bool,
+    *options: Any,
+    call: Call | None = None,
 ) -> list[Tensor]:
-    chosen = Options(*options)
+    chosen, columns = Options(*options), columns_of(SAMPLE_COLUMNS, tensors, numbers)
     out = _outputs(x, chosen.logprobs, return_probs)
-    _fill(x, _columns(_SAMPLE_COLUMNS, tensors, numbers), chosen, out)
-    return [tensor for tensor in out if tensor is not None]
+    repeat = _fill(x, columns, chosen, out)
+    wanted = [tensor for tensor in out if tensor is not None]
+    if call:
+        call.remember(repeat, columns, wanted)
+    return wanted
 
 
 def _fake_sample(
@@ -89,7 +67,7 @@ def _fake_sample(
     return [tensor for tensor in out if tensor is not None]
 
 
-_define(
+define(
     "sample(Tensor x, Tensor?[] tensors, Scalar[] numbers, bool return_probs, bool from_probs, "
     "bool clipped, bool min_p_last, bool zero_p_is_greedy, SymInt logprobs, int logprobs_mode) "
     "-> Tensor[]",
@@ -110,14 +88,18 @@ def draw(
     zero_p_is_greedy: bool = False,
     logprobs: int = -1,
     mode: int = 0,
+    call: Call | None = None,
 ) -> list[Tensor]:
     """`arguments` are the seed, position, temperature, top-k, top-p, min-p and threshold."""
     if joint:
         arguments = *arguments, (None, 1)
     tensors, numbers = [a[0] for a in arguments], [a[1] for a in arguments]
     flags = return_probs, from_probs, clipped, min_p_last, zero_p_is_greedy
-    run: Any = _sample if _is_plain(x) else torch.ops.decoding.sample.default
-    out: list[Tensor] = run(x, tensors, numbers, *flags, logprobs, mode)
+    if is_plain(x):
+        return _sample(x, tensors, numbers, *flags, logprobs, mode, call=call)
+    out: list[Tensor] = torch.ops.decoding.sample.default(
+        x, tensors, numbers, *flags, logprobs, mode
+    )
     return out
 
 
@@ -139,7 +121,7 @@ def _sample_greedy(
     numbers: Sequence[float],
     clipped: bool,
 ) -> Tensor:
-    columns = _columns(_STEP_COLUMNS, tensors, numbers)
+    columns = columns_of(_STEP_COLUMNS, tensors, numbers)
     penalty, history = columns[Column.PENALTY], None
     if isinstance(penalty, Tensor) or penalty != 1:
         history = History(token_ids[:, :step], step if lengths is None else lengths)
@@ -159,7 +141,7 @@ def _sample_greedy(
     return out.valid
 
 
-_define(
+define(
     "sample_greedy(Tensor logits, Tensor(a!) token_ids, Tensor(b!)? cum_log_probs, "
     "Tensor(c!)? log_probs, Tensor(d!)? probs, SymInt step, Tensor? lengths, Tensor?[] tensors, "
     "Scalar[] numbers, bool clipped) -> Tensor",
@@ -177,69 +159,8 @@ def _token_penalty_once(
     return out
 
 
-_define(
+define(
     "token_penalty_once(Tensor ids, Tensor logits, Tensor? penalties, Scalar penalty) -> Tensor",
     _token_penalty_once,
     lambda ids, logits, *_: logits.new_empty(logits.shape),
-)
-
-
-def _scores(logits: Tensor, top_n: int) -> tuple[Tensor, ...]:
-    rows = logits.shape[0]
-    return (
-        logits.new_empty(rows, dtype=torch.float32),
-        logits.new_empty(rows, dtype=torch.int64),
-        logits.new_empty((rows, top_n), dtype=torch.int64),
-        logits.new_empty((rows, top_n), dtype=torch.float32),
-    )
-
-
-def _score(
-    logits: Tensor, tokens: Tensor, temperatures: Tensor | None, temperature: float, top_n: int
-) -> tuple[Tensor, ...]:
-    out = _scores(logits, top_n)
-    columns = _columns((Column.TOKEN, Column.TEMPERATURE), (tokens, temperatures), (0, temperature))
-    if logits.shape[0]:
-        operators_for(logits.device).score(logits, columns, out)
-    return out
-
-
-def score(logits: Tensor, tokens: Tensor, temperature: Argument, top_n: int) -> tuple[Tensor, ...]:
-    run: Any = _score if _is_plain(logits) else torch.ops.decoding.score.default
-    out: tuple[Tensor, ...] = run(logits, tokens, *temperature, top_n)
-    return out
-
-
-def _save_score(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.temperature = inputs[3]
-    ctx.mark_non_differentiable(*output[1:])
-
-
-def _score_backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    result = torch.ops.decoding.score_backward(*ctx.saved_tensors, ctx.temperature, gradient)
-    return result, None, None, None, None
-
-
-def _score_gradient(
-    logits: Tensor, tokens: Tensor, temperatures: Tensor | None, temperature: float, grad: Tensor
-) -> Tensor:
-    either = temperature if temperatures is None else temperatures
-    return score_gradient(logits, tokens, either, grad)
-
-
-_SCORE_INPUTS = "Tensor logits, Tensor tokens, Tensor? temperatures, Scalar temperature"
-_define(
-    f"score({_SCORE_INPUTS}, SymInt top_n) -> (Tensor, Tensor, Tensor, Tensor)",
-    _score,
-    lambda logits, tokens, temperatures, temperature, top_n: _scores(logits, top_n),
-    differentiable=True,
-)
-_define(
-    f"score_backward({_SCORE_INPUTS}, Tensor gradient) -> Tensor",
-    _score_gradient,
-    lambda logits, *_: logits.new_empty(logits.shape),
-)
-torch.library.register_autograd(
-    "decoding::score", _score_backward, setup_context=_save_score, lib=_LIBRARY
 )

@@ -25,7 +25,15 @@ from decoding.kernels.storage import Storage
 from decoding.result import DecodeResult
 
 _STEP_ARGS = Struct(
-    "StepArgs", ROW_ARGS, route="i", keep_foreign="i", probs="P", result=RESULT_ARGS
+    "StepArgs",
+    ROW_ARGS,
+    route="i",
+    keep_foreign="i",
+    probs="P",
+    result=RESULT_ARGS,
+    forced="P",
+    forced_stride="q",
+    wide_forced="i",
 )
 STEP = KernelFile("step.cu", {"step": _STEP_ARGS})
 REWRITE = KernelFile("rewrite.cu", {"rewrite": ROW_ARGS})
@@ -97,6 +105,12 @@ class CudaBackend:
                 arguments.bitmask = step.token_bitmask.data_ptr()
             arguments.probs = 0 if result.probs is None else result.probs.data_ptr()
             target.start = result._buffer.data_ptr()
-            launch(blocks, arguments)
+            if (forced := step.forced_ids) is None:
+                launch(blocks, arguments)
+                return
+            own = _STEP_ARGS.bind.from_buffer_copy(arguments)
+            own.forced, own.wide_forced = forced.data_ptr(), forced.itemsize == 8
+            own.forced_stride = forced.stride(0) * forced.itemsize
+            launch(blocks, own)
 
         return run

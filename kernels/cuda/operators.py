@@ -1,132 +1,38 @@
-"""Launches the stateless operators' kernels, from any thread and stream. Nothing synchronises."""
+"""Launches the stateless operators' kernels. Nothing synchronises."""
 
-import ctypes
-import functools
-import struct
-import threading
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from decoding.kernels.checks import adjacent
-from decoding.kernels.cuda.grid import blocks_per_row, workspace_bytes
+from decoding.kernels.cuda.grid import blocks_per_row
+from decoding.kernels.cuda.operator_kernels import (
+    TABLE_UNIT,
+    Scan,
+    address_of,
+    bind,
+    load_kernel,
+    table_width,
+)
 from decoding.kernels.cuda.operator_programs import (
-    FILES,
+    GROUPS,
+    LISTS,
     LONGEST_RUN,
-    POOLED_COUNTERS,
-    Cell,
-    operator_program,
+    MAX_LISTED,
 )
 from decoding.kernels.jit.runtime import Runtime
 from decoding.kernels.operators import (
-    DEFAULTS,
     Column,
     Columns,
     History,
     Options,
     Outputs,
+    Policies,
+    Repeat,
     is_single,
 )
-
-CELLS = {
-    torch.int32: Cell.INT32,
-    torch.int64: Cell.INT64,
-    torch.float32: Cell.FLOAT32,
-    torch.float16: Cell.FLOAT16,
-    torch.bfloat16: Cell.BFLOAT16,
-}
-_TABLE_UNIT = 2048  # vocabularies of about the same size share their compiled kernels
-
-
-class Counters:
-    """Lends out a program's arrival counters, which every launch finds at 0 and leaves at 0.
-
-    Launches that might overlap must not share any. Those of one stream cannot overlap, so a stream
-    keeps its counters. A graph can be replayed on any stream, so each captured launch gets its own.
-    """
-
-    def __init__(self, size: int) -> None:
-        self._size, self._lent = size, 0
-        self._of_stream: dict[int, tuple[int, int]] = {}
-
-    def _take(self, count: int) -> int | None:
-        if self._lent + count > self._size:
-            return None
-        self._lent += count
-        return self._lent - count
-
-    def lend(self, rows: int, stream: int | None) -> int | None:
-        """The first of `rows` counters, or None if too few are left. A capture has no stream."""
-        if stream is None:
-            return self._take(rows)
-        start, count = self._of_stream.get(stream, (0, 0))
-        if count >= rows:
-            return start
-        count = max(rows, 2 * count)
-        if (fresh := self._take(count)) is not None:
-            self._of_stream[stream] = fresh, count
-        return fresh
-
-
-class _Kernel:
-    def __init__(
-        self, runtime: Runtime, name: str, width: int, dtype: torch.dtype, from_probs: bool
-    ) -> None:
-        program = operator_program(name, width, dtype, from_probs)
-        self.launch = runtime.launcher(program, name)
-        self.arguments = FILES[name].kernels[name]
-        self.counters = Counters(POOLED_COUNTERS)
-        self.lock = threading.Lock()  # for both of the above
-
-
-_kernels: dict[tuple[Runtime, str, int, torch.dtype, bool], _Kernel] = {}
-_loading = threading.Lock()
-
-
-def _kernel(
-    runtime: Runtime, name: str, width: int, dtype: torch.dtype, from_probs: bool = False
-) -> _Kernel:
-    """Each is made once, since two would lend out the same counters."""
-    key = runtime, name, width, dtype, from_probs
-    if key not in _kernels:
-        with _loading:
-            if key not in _kernels:
-                _kernels[key] = _Kernel(*key)
-    return _kernels[key]
-
-
-def _table_width(vocab: int) -> int:
-    return -(-vocab // _TABLE_UNIT) * _TABLE_UNIT
-
-
-@functools.lru_cache(maxsize=1024)
-def _constant(column: Column, value: float) -> int:
-    if column < Column.TEMPERATURE:
-        return int(value) % 2**64
-    return int.from_bytes(struct.pack("<f", value), "little")
-
-
-_DEFAULT_SOURCES = (ctypes.c_uint64 * len(Column))(*(_constant(c, DEFAULTS[c]) for c in Column))
-
-
-def _bind(kernel: _Kernel, columns: Columns, **fields: int) -> Any:
-    """A kernel's arguments, with these columns and further fields."""
-    arguments = kernel.arguments.bind(sources=_DEFAULT_SOURCES, **fields)
-    sources = arguments.sources
-    for column, value in columns.items():
-        if isinstance(value, (int, float)):
-            if value != DEFAULTS[column]:
-                sources[column] = _constant(column, value)
-        else:
-            sources[column], arguments.kinds[column] = value.data_ptr(), CELLS[value.dtype]
-            if value.shape[0] > 1:
-                arguments.strides[column] = value.stride(0) * value.itemsize
-    return arguments
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+from decoding.kernels.protocol import LogprobsMode
 
 
 def _history_fields(ids: Tensor) -> dict[str, int]:
@@ -144,32 +50,21 @@ class CudaOperators:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
-    def _scan(self, kernel: _Kernel, arguments: Any, logits: Tensor) -> None:
-        """Launch a kernel that takes `ScanArgs`, which this completes."""
-        runtime, logits = self._runtime, adjacent(logits)
-        rows, vocab = logits.shape
-        blocks = blocks_per_row(rows, vocab, logits.itemsize, runtime.multiprocessors)
-        workspace = logits.new_empty(workspace_bytes(rows, _table_width(vocab)), dtype=torch.uint8)
-        arguments.logits, arguments.row_stride = logits.data_ptr(), logits.stride(0)
-        arguments.vocab, arguments.blocks, arguments.workspace = vocab, blocks, workspace.data_ptr()
-        with kernel.lock:
-            if blocks > 1:
-                stream = (
-                    torch._C._cuda_getCurrentRawStream(logits.get_device()) if logits.is_cuda else 0
-                )
-                lent = kernel.counters.lend(rows, None if runtime.capturing() else stream)
-                if lent is None:
-                    counters = logits.new_zeros(rows, dtype=torch.int32)
-                    arguments.counters = counters.data_ptr()
-                arguments.first_counter = lent or 0
-            kernel.launch(rows * blocks, arguments)
+    def _shape_fields(self, logits: Tensor) -> dict[str, int]:
+        """The fields that follow from logits `[..., rows, V]`."""
+        *_, vocab = shape = logits.shape
+        rows, multiprocessors = shape[:-1].numel(), self._runtime.multiprocessors
+        return {
+            "vocab": vocab,
+            "blocks": blocks_per_row(rows, vocab, logits.itemsize, multiprocessors),
+        }
 
     def _mark_seen(self, history: History, logits: Tensor) -> Tensor:
-        rows, width, ids = logits.shape[0], _table_width(logits.shape[1]), adjacent(history.ids)
+        rows, width, ids = len(history.ids), table_width(logits.shape[-1]), adjacent(history.ids)
         seen = logits.new_empty((rows, width // 32), dtype=torch.int32)
-        kernel = _kernel(self._runtime, "mark_seen", _TABLE_UNIT, logits.dtype)
+        kernel = load_kernel(self._runtime, "mark_seen", TABLE_UNIT, logits.dtype)
         lengths = {Column.POSITION: history.lengths}
-        arguments = _bind(
+        arguments = bind(
             kernel, lengths, vocab=width, blocks=1, output=seen.data_ptr(), **_history_fields(ids)
         )
         with kernel.lock:
@@ -183,54 +78,128 @@ class CudaOperators:
         options: Options,
         out: Outputs,
         history: History | None,
-    ) -> None:
+    ) -> Repeat | None:
         seen = None if history is None else self._mark_seen(history, logits)
-        width = _table_width(logits.shape[1])
-        kernel = _kernel(self._runtime, "sample", width, logits.dtype, options.from_probs)
-        arguments = _bind(kernel, columns)
-        arguments.token_ids, arguments.valid = out.token_ids.data_ptr(), out.valid.data_ptr()
-        arguments.probs, arguments.seen = _address(out.probs), _address(seen)
-        arguments.splits_seed = is_single(columns.get(Column.SEED, 0))
-        arguments.clipped, arguments.min_p_last = options.clipped, options.min_p_last
-        arguments.zero_p_is_greedy, arguments.logprobs = options.zero_p_is_greedy, options.logprobs
-        if out.log_probs is not None:
-            arguments.logprobs_mode, arguments.log_probs = (
-                options.logprobs_mode,
-                out.log_probs.data_ptr(),
-            )
-            arguments.top_ids, arguments.top_log_probs = (
-                _address(out.top_ids),
-                _address(out.top_log_probs),
-            )
-        self._scan(kernel, arguments, logits)
-
-    def score(self, logits: Tensor, columns: Columns, out: tuple[Tensor, ...]) -> None:
-        kernel = _kernel(self._runtime, "score", _table_width(logits.shape[1]), logits.dtype)
-        arguments = _bind(kernel, columns, logprobs=out[2].shape[1])
-        arguments.log_probs, arguments.ranks, arguments.top_ids, arguments.top_log_probs = map(
-            _address, out
+        width, logits = table_width(logits.shape[1]), adjacent(logits)
+        kernel = load_kernel(self._runtime, "sample", width, logits.dtype, options.from_probs)
+        arguments = bind(
+            kernel,
+            columns,
+            **self._shape_fields(logits),
+            row_stride=logits.stride(0),
+            generator_offset=-1,
+            seen=address_of(seen),
+            splits_seed=is_single(columns.get(Column.SEED, 0)),
+            clipped=options.clipped,
+            min_p_last=options.min_p_last,
+            zero_p_is_greedy=options.zero_p_is_greedy,
+            logprobs=options.logprobs,
+            logprobs_mode=options.logprobs_mode,
         )
-        self._scan(kernel, arguments, logits)
+        wanted = {name: x for name, x in zip(out._fields, out, strict=True) if x is not None}
+        scan = Scan(self._runtime, kernel, arguments, len(logits), list(wanted))
+        scan(logits, (), list(wanted.values()))
+        return scan
+
+    def score(
+        self, logits: Tensor, columns: Columns, out: tuple[Tensor, ...], saved: Tensor | None
+    ) -> Repeat | None:
+        logits = adjacent(logits)
+        kernel = load_kernel(self._runtime, "score", table_width(logits.shape[1]), logits.dtype)
+        arguments = bind(
+            kernel,
+            columns,
+            **self._shape_fields(logits),
+            row_stride=logits.stride(0),
+            logprobs=out[2].shape[1],
+            policies=address_of(saved),
+        )
+        names = "log_probs", "ranks", "top_ids", "top_log_probs"
+        scan = Scan(self._runtime, kernel, arguments, len(logits), names)
+        scan(logits, (), out)
+        return scan
+
+    def _policy_fields(self, policies: Policies) -> tuple[dict[str, Any], Tensor | None]:
+        """The fields of both training kernels, and a tensor that must outlive the launch."""
+        logits, ids, saved = policies
+        groups = GROUPS.bind(
+            stride=logits.stride(0), row_stride=logits.stride(1), size=logits.shape[1]
+        )
+        lists, masks = LISTS.bind(), None
+        if ids is not None:
+            if (width := ids.shape[1]) > MAX_LISTED:
+                masks = self._mark_seen(History(ids, width), logits)
+            lists.ids, lists.stride = ids.data_ptr(), ids.stride(0) * ids.itemsize
+            lists.width, lists.wide, lists.masks = width, ids.itemsize == 8, address_of(masks)
+        return {"groups": groups, "lists": lists, "policies": saved.data_ptr()}, masks
+
+    def score_for_training(
+        self,
+        policies: Policies,
+        columns: Columns,
+        options: Options,
+        log_probs: Tensor,
+        entropy: Tensor,
+    ) -> None:
+        logits, rows, vocab = policies.logits, len(log_probs), policies.logits.shape[-1]
+        kernel = load_kernel(self._runtime, "score_for_training", table_width(vocab), logits.dtype)
+        fields, masks = self._policy_fields(policies)
+        arguments = bind(
+            kernel, columns, generator_offset=-1, **self._shape_fields(logits), **fields
+        )
+        arguments.clipped, arguments.min_p_last = options.clipped, options.min_p_last
+        arguments.logprobs_mode = LogprobsMode.SAMPLED
+        if policies.kept_ids is not None and masks is None and rows > self._runtime.multiprocessors:
+            arguments.blocks = 1  # a listed row has work for no more
+        scan = Scan(self._runtime, kernel, arguments, rows, ("log_probs", "entropy"))
+        scan(logits, (), (log_probs, entropy))
+
+    def _runs(self, logits: Tensor, longest: int = 1 << 30) -> dict[str, int]:
+        """How the blocks of a kernel that copies rows share them: see `Run` in vectors.cuh."""
+        fields = self._shape_fields(logits)
+        reach = fields["vocab"] + 7  # a first run starts up to 7 tokens early, to align the output
+        blocks = max(fields["blocks"], -(-reach // longest))
+        return fields | {"blocks": blocks, "run": -(-reach // (blocks * 256)) * 256}
+
+    def write_gradient(
+        self,
+        policies: Policies,
+        of_log_probs: Tensor | None,
+        of_entropy: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        logits, rows = policies.logits, len(policies.saved)
+        kernel = load_kernel(self._runtime, "write_gradient", TABLE_UNIT, logits.dtype)
+        fields, masks = self._policy_fields(policies)
+        arguments = kernel.arguments.bind(
+            logits=logits.data_ptr(),
+            output=0 if out is logits else out.data_ptr(),
+            mask_words=0 if masks is None else masks.shape[1],
+            **self._runs(logits),
+            **fields,
+        )
+        if of_log_probs is not None:
+            arguments.of_log_probs = of_log_probs.data_ptr()
+            arguments.log_probs_stride = of_log_probs.stride(0)
+        if of_entropy is not None:
+            arguments.of_entropy = of_entropy.data_ptr()
+            arguments.entropy_stride = of_entropy.stride(0)
+        with kernel.lock:
+            kernel.launch(rows * arguments.blocks, arguments)
 
     def penalize_once(
         self, ids: Tensor, logits: Tensor, penalty: Tensor | float, out: Tensor
     ) -> None:
         ids, logits = adjacent(ids), adjacent(logits)
-        rows, vocab = logits.shape
-        reach = vocab + 7  # a row's first run starts up to 7 tokens before it, to align the output
-        blocks = blocks_per_row(rows, vocab, logits.itemsize, self._runtime.multiprocessors)
-        blocks = max(blocks, -(-reach // LONGEST_RUN))
-        kernel = _kernel(self._runtime, "penalize_once", _TABLE_UNIT, logits.dtype)
-        arguments = _bind(
+        kernel = load_kernel(self._runtime, "penalize_once", TABLE_UNIT, logits.dtype)
+        arguments = bind(
             kernel,
             {Column.PENALTY: penalty},
             logits=logits.data_ptr(),
             row_stride=logits.stride(0),
-            vocab=vocab,
-            blocks=blocks,
             output=out.data_ptr(),
-            run=-(-reach // (blocks * 256)) * 256,
+            **self._runs(logits, LONGEST_RUN),
             **_history_fields(ids),
         )
         with kernel.lock:
-            kernel.launch(rows * blocks, arguments)
+            kernel.launch(len(logits) * arguments.blocks, arguments)

@@ -41,7 +41,9 @@ ROW_ARGS = Struct(
     blocks="i",  # per row
 )
 # Each field lies this many bytes after `start`, so that a new result changes one argument.
-RESULT_ARGS = Struct("ResultArgs", start="Q", **dict.fromkeys(VERIFY_FIELDS, "Q"), max_logprobs="i")
+RESULT_ARGS = Struct(
+    "ResultArgs", start="Q", **dict.fromkeys(VERIFY_FIELDS, "Q"), max_logprobs="i", max_kept="i"
+)
 
 _MAX_PREPARED = 4096
 
@@ -51,7 +53,10 @@ Fields = dict[str, Any]
 def result_args(result: DecodeResult | VerifyResult) -> Any:
     offsets = {name: place.start for name, place in places(*result._shape)[0].items()}
     return RESULT_ARGS.bind(
-        start=result._buffer.data_ptr(), max_logprobs=result._shape[-1], **offsets
+        start=result._buffer.data_ptr(),
+        max_logprobs=result._shape[-2],
+        max_kept=result._shape[-1],
+        **offsets,
     )
 
 

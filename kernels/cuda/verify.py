@@ -19,6 +19,7 @@ from decoding.kernels.jit.program import KernelFile
 from decoding.kernels.layout import Struct
 from decoding.kernels.protocol import (
     LEAST_WEIGHT,
+    MAX_AHEAD,
     RESIDUAL_ATTEMPTS,
     Changing,
     Drafts,
@@ -26,9 +27,6 @@ from decoding.kernels.protocol import (
     Step,
 )
 from decoding.result import VerifyResult
-
-MAX_AHEAD = 512
-"""A batch with at most this many positions in all is scanned in one launch, where it can be."""
 
 _CHAIN_BYTES = 12
 
@@ -71,7 +69,9 @@ VERIFY = KernelFile(
         "kResidualAttempts": RESIDUAL_ATTEMPTS,
         "kChainBytes": _CHAIN_BYTES,
         "kLeastWeight": LEAST_WEIGHT,
+        "kAssumesDrafts": True,
     },
+    more_shared_bytes=4 * MAX_AHEAD,
 )
 
 

@@ -75,6 +75,7 @@ INLINE void commit(const ShardArgs& args, const Progress& progress) {
   bool scored = drew && row.plan.logprobs >= 0;
   float log_prob = scored ? read_reports(args, progress, token, top) : 0;
   if (!scored) top.clear_from(0);
+  result.clear_reports(blockIdx.x, 1, threadIdx.x, kThreads);
   if (drew) advance(token.id, log_prob);
   if (running && !drew) fail(progress.top != progress.top ? kNanLogits : kNoTokenLeft);
   if (threadIdx.x == 0) result.put(blockIdx.x, row_outcome(row), drew, log_prob);

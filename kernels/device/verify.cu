@@ -4,8 +4,9 @@
 // Only accepted tokens are added to the slot, so no layer ever sees a rejected one.
 //
 // In a small batch, the first launch also looks ahead. If a request's layers do not depend on its
-// history, other blocks decide its later positions at the same time, as if all drafts before were
-// accepted, and the block that finishes last adds the tokens for which that came true.
+// history or can assume the drafts, other blocks decide its later positions at the same time, as if
+// all drafts before were accepted, and the block that finishes last adds the tokens for which that
+// came true.
 //
 // For block verification, a launch for each draft comes first, and finds where each row stops.
 
@@ -55,8 +56,9 @@ INLINE int find_child(const VerifyArgs& args, long long index, int node, int tok
   return child < kIntMax ? child : -1;
 }
 
+// Block verification gives the same rows to its rule on every back end, and so assumes no drafts.
 INLINE bool looks_ahead(const VerifyArgs& args, const Row& row) {
-  return !needs_history(row, args.sequential);
+  return !needs_history(row, args.sequential, !args.chains);
 }
 
 // A row's places in the result.
@@ -68,7 +70,10 @@ struct Outputs {
       : result{args.result}, first(index * (args.drafts + 1)) {}
   INLINE long long& token(int depth) const { return result.token_id(first + depth); }
   INLINE float& log_prob(int depth) const { return result.log_prob(first + depth); }
-  INLINE long long& rank(int depth) const { return result.rank(first + depth); }
+  // The whole block.
+  INLINE void clear_reports(int depth, int count) const {
+    result.clear_reports(first + depth, count, threadIdx.x, kThreads);
+  }
   INLINE TopOutput top(int depth) const { return result.top(first + depth); }
 };
 
@@ -121,16 +126,17 @@ INLINE void decide(const VerifyArgs& args, long long index, int node, int depth,
   bool drew = unsigned(choice.token.id) < unsigned(args.vocab);
   Outputs outputs(args, index);
   float log_prob = 0;
+  outputs.clear_reports(depth, 1);
   if (drew && row.plan.logprobs >= 0) {
-    log_prob = score_choice(choice, workspace, outputs.top(depth));
+    auto open_reports = [&] { outputs.result.open_reports(outputs.first + depth); };
+    log_prob = score_choice(choice, workspace, outputs.top(depth), open_reports).value;
   } else {
     outputs.top(depth).clear_from(0);
   }
   int token = drew ? choice.token.id : without_draw(args, index, choice.token.id, workspace);
   if (threadIdx.x == 0) {
-    if (!drew && row.plan.logprobs >= 0) log_prob = NOT_A_NUMBER;
-    outputs.token(depth) = token, outputs.log_prob(depth) = log_prob,
-    outputs.rank(depth) = row.rank;
+    if (!drew && row.state.core.logprobs >= 0) log_prob = NOT_A_NUMBER;
+    outputs.token(depth) = token, outputs.log_prob(depth) = log_prob;
   }
 }
 
@@ -142,9 +148,10 @@ INLINE void finish_row(const VerifyArgs& args, long long index, int count) {
 #pragma unroll 1
   for (int i = count * top.width + threadIdx.x; i < (args.drafts + 1) * top.width; i += kThreads)
     top.put(i, -1, -INF);
+  outputs.clear_reports(count, args.drafts + 1 - count);
 #pragma unroll 1
   for (int depth = count + threadIdx.x; depth <= args.drafts; depth += kThreads) {
-    outputs.token(depth) = -1, outputs.log_prob(depth) = 0, outputs.rank(depth) = 0;
+    outputs.token(depth) = -1, outputs.log_prob(depth) = 0;
     if (depth < args.drafts) outputs.result.path(index * args.drafts + depth) = -1;
   }
   if (threadIdx.x == 0) {
@@ -195,6 +202,8 @@ INLINE RowArgs inputs_at(const VerifyArgs& args, int place, int ahead) {
   return inputs;
 }
 
+static_assert(kMaxAhead <= kThreads);
+
 KERNEL verify(const VerifyArgs args) {
   Row& row = shared().row;
   RowBlock place(args.blocks);
@@ -206,6 +215,7 @@ KERNEL verify(const VerifyArgs args) {
     node = static_cast<const Chain*>(args.chains)[index].weight > 0 ? args.depth : -1;
   if (node < 0) return;
 
+  if (threadIdx.x == 0) assumed_drafts().count = 0;
   Positions positions(args, index);
   int exists = positions.count && (!ahead || draft_id(args, index, ahead - 1) >= 0);
   if (args.weighs) exists = draft_id(args, index, node) >= 0;
@@ -213,8 +223,11 @@ KERNEL verify(const VerifyArgs args) {
     if (row.state.core.uses & args.refused || !exists) return false;
     if (ahead | args.weighs) {
       if (!looks_ahead(args, row)) return false;
+      if (threadIdx.x < ahead)
+        assumed_drafts().ids[threadIdx.x] = draft_id(args, index, threadIdx.x);
       if (threadIdx.x == 0) {
         row.state.core.length += ahead + args.shift;
+        assumed_drafts().count = ahead;
         plan_request(row, args.layers, args.probs);
       }
       __syncthreads();

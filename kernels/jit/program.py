@@ -18,7 +18,7 @@ from decoding.result import FinishReason
 
 THREADS = 512
 RESIDENT_BLOCKS = 2  # per multiprocessor, which leaves a thread 64 registers
-_SHORTLIST_SIZE = 4096
+_SHORTLIST_SIZE = 6144
 _DTYPES = {torch.float32: "kFloat32", torch.float16: "kFloat16", torch.bfloat16: "kBFloat16"}
 
 DEVICE_FOLDER = Path(__file__).parents[1] / "device"
@@ -155,7 +155,7 @@ def assemble(
     tiles = -(-table_width // (TILE * THREADS)) * THREADS
     shortlist = shortlist if tiles <= 2048 else 0  # wider rows have no room left for one
     # `Shared` asserts that it fits.
-    shared_bytes = 16384 + 2208 + layout.state_stride + 10 * tiles + 8 * shortlist
+    shared_bytes = 16384 + 2272 + layout.state_stride + 10 * tiles + 8 * shortlist
     constants = {
         **{name: place for place, name in enumerate(_DTYPES.values())},
         "kDtype": list(_DTYPES).index(dtype),
@@ -171,6 +171,9 @@ def assemble(
         "kAttempts": protocol.ATTEMPTS,
         "kRejectFrom": protocol.REJECT_FROM,
         "kShiftFrom": protocol.SHIFT_FROM,
+        "kWeightless": protocol.WEIGHTLESS,
+        "kMaxAhead": protocol.MAX_AHEAD,
+        "kAssumesDrafts": False,
         **file.constants,
     }
     for members in (FinishReason, LogprobsMode, Route, Change, Purpose):

@@ -88,6 +88,11 @@ class Softmax:
         return ((self.mass - ONE) / ONE).log1p_().sub_(self.mean_level())
 
 
+def entropy_of(logits: Tensor) -> Tensor:
+    """`[n, 1]`, in nats. A +inf takes all the mass."""
+    return Softmax(logits).entropy().masked_fill_(logits.amax(1, keepdim=True) == math.inf, 0)
+
+
 def is_greedy(temperature: Any, top_k: Any, top_p: Any) -> Any:
     """For numbers or tensors: whether the best token is taken."""
     return (temperature == 0) | ((top_p == 0) & (top_k <= 0))

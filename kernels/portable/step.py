@@ -24,7 +24,7 @@ from decoding.kernels.protocol import (
     Step,
 )
 from decoding.kernels.rows import EVERY_ROW, Rows, may, on_host
-from decoding.result import DecodeResult
+from decoding.result import DecodeResult, Fault
 
 Redraw = Callable[[Tensor, Plan, Tensor, Tensor], Tensor]
 """Draws in its own way, and gives each row's token, or minus a `Fault`.
@@ -34,7 +34,18 @@ a choice. The other rows keep those tokens.
 """
 
 _OUTCOME = {"token_ids": "last_token", "finish_reasons": "finish", "cum_log_probs": "cum_log_prob"}
-_BLANK = {"log_probs": 0, "ranks": 0, "top_ids": -1, "top_log_probs": -math.inf}
+BLANK = {"log_probs": 0, "ranks": 0, "top_ids": -1, "top_log_probs": -math.inf}
+BLANK |= {"entropy": 0, "num_kept": 0, "kept_ids": -1}
+
+
+def _is_sampled(mode: Any) -> Any:
+    return mode == LogprobsMode.SAMPLED
+
+
+def _force(tokens: Tensor, forced: Tensor, vocab: int) -> Tensor:
+    """A row that has failed stays so."""
+    tokens = torch.where((tokens >= 0) & (forced >= 0), forced, tokens)
+    return tokens.masked_fill_(forced >= vocab, -Fault.UNKNOWN_ID)
 
 
 def _had_choice(logits: Logits, plan: Plan, tokens: Tensor) -> Tensor:
@@ -91,13 +102,13 @@ class TorchStep:
         """The plan of these slots' next step."""
         core, used = self._core, functools.reduce(operator.or_, kinds)
         plan = Plan(core.seed.index_select(0, slots), self.storage.generated(slots))
+        plan.needs_final = needs_final
         plan.all_have_k = all(kind & self._top_k for kind in kinds)
         for layer in self._sequences.layers:
             if used & layer.spec.bit:
                 layer.configure(plan, slots)
         if used & self._late:
             plan.late = self.storage.using(slots, used & self._late)
-        plan.needs_final = needs_final
         return plan
 
     def draw(
@@ -116,7 +127,7 @@ class TorchStep:
             given = given.masked_fill(foreign, -1)
             if options.keep_foreign and not (shown := Rows(~foreign)):
                 return
-        for name, blank in _BLANK.items():
+        for name, blank in BLANK.items():
             shown.fill_(getattr(result, name), blank)
         if result.probs is not None:
             shown.fill_(result.probs, 0)
@@ -164,24 +175,41 @@ class TorchStep:
         result, core, scored, sampled = step.result, self._core, None, None
         if self._seen.any("core", "logprobs", lambda count: count >= 0):
             scored = core.logprobs.index_select(0, slots) >= 0
-            if self._seen.any("core", "logprobs_mode", lambda mode: mode == LogprobsMode.SAMPLED):
-                sampled = scored & (core.logprobs_mode[slots] == LogprobsMode.SAMPLED)
-                sampled = sampled if may(sampled) else None
+        viewed = scored  # the rows that report on the distribution which `logprobs_mode` names
+        if any(kind & self._reporting for kind in kinds):
+            viewed = self.storage.using(slots, self._reporting)
+            viewed = viewed if scored is None else viewed | scored
+        if viewed is not None and self._seen.any("core", "logprobs_mode", _is_sampled):
+            sampled = viewed & _is_sampled(core.logprobs_mode[slots])
+            sampled = sampled if may(sampled) else None
         plan = self._plan(kinds, slots, running if result.probs is not None or redraw else sampled)
         plan.draws = redraw is None
         tokens, final = self._choose(step, logits, plan, slots, running)
         if redraw and final is not None:
             tokens = redraw(final, plan, tokens, _had_choice(logits, plan, tokens))
+        if step.forced_ids is not None:
+            tokens = _force(tokens, step.forced_ids, self._vocab)
         gained = drew = tokens >= 0
         if result.probs is not None and final is not None and (rows := Rows(drew)):
             rows.put_(result.probs, probabilities(rows.take(final)))
-        if scored is not None and may(reported := drew & scored):
+        if viewed is not None and may(drew & viewed):
             values = logits.z if step.reference is None else step.reference
             if sampled is not None and final is not None:
                 values = torch.where(sampled[:, None], final, values)
-            self._score(result, Logits(values, logits.probs), slots, tokens, reported)
+            if scored is not None and may(reported := drew & scored):
+                self._score(result, Logits(values, logits.probs), slots, tokens, reported)
+            for layer, users in self._sequences.users(self._reporting, slots, drew):
+                own = (
+                    users.slots(slots, self._spare),
+                    users.take(values),
+                    users.take(tokens).clamp(min=0),
+                )
+                layer.report(
+                    Scored(*own, users, None if final is None else users.take(final)), result
+                )
         if may(failed := running > drew):
             if self._sequences.in_use(self._rescuing):
+                failed &= tokens != -Fault.UNKNOWN_ID
                 tokens = self._rescue(result, slots, tokens, failed, scored)
                 failed = running > (gained := tokens >= 0)
             self.storage.fail(slots, -tokens, failed)
@@ -230,7 +258,4 @@ class TorchStep:
             unused = torch.arange(count, device=z.device) >= wanted[:, None]
             rows.put_(result.top_ids[:, :count], ids.masked_fill(unused, -1))
             rows.put_(result.top_log_probs[:, :count], best.masked_fill(unused, -math.inf))
-        for layer, users in self._sequences.users(self._reporting, slots, scored):
-            theirs = users.slots(slots, self._spare)
-            layer.report(Scored(theirs, users.take(z), users.take(tokens), users), result)
         self._add_to_sums(own, log_probs)

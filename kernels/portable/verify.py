@@ -1,6 +1,5 @@
 """The verification of drafts in torch: the counterpart of verify.cu, with the same draws."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +9,7 @@ from decoding.kernels.ahead import ahead
 from decoding.kernels.portable.block import Chains, draft_probs
 from decoding.kernels.portable.masses import WHOLE, Cdf, scaled_weights
 from decoding.kernels.portable.random import ONCE, shares
-from decoding.kernels.portable.step import Redraw, TorchStep
+from decoding.kernels.portable.step import BLANK, Redraw, TorchStep
 from decoding.kernels.protocol import (
     RESIDUAL_ATTEMPTS,
     Changing,
@@ -25,7 +24,6 @@ from decoding.kernels.rows import Rows, may, on_host
 from decoding.philox import Purpose
 from decoding.result import DecodeResult, Fault, VerifyResult
 
-_PER_TOKEN = "log_probs", "top_ids", "top_log_probs", "ranks"
 _ATTEMPTS = range(1, RESIDUAL_ATTEMPTS)
 _ATTEMPTS_ON_HOST = _ATTEMPTS[:4], _ATTEMPTS[4:]  # one of the first mostly succeeds
 
@@ -143,11 +141,8 @@ class TorchVerifier:
         assert prepare
         storage, result, masks = self._storage, step.result, step.token_bitmask
         index = storage.index(step.slots)
-        for tensor in (result.token_ids, result.top_ids, result.path):
-            tensor.fill_(-1)
-        result.log_probs.zero_()
-        result.ranks.zero_()
-        result.top_log_probs.fill_(-math.inf)
+        for name, blank in (BLANK | {"token_ids": -1, "path": -1}).items():
+            getattr(result, name).fill_(blank)
         if drafts.starts is not None:
             drafts, senseless = _within_bounds(drafts, drafts.starts, len(step.logits))
             storage.fail(index, Fault.BAD_BOUNDS, senseless & storage.running(index))
@@ -162,7 +157,12 @@ class TorchVerifier:
             if not (rows := Rows(goes_on)):
                 break
             numbers, nodes, slots = rows.take(numbers), rows.take(nodes), rows.slots(slots, -1)
-            drawn = DecodeResult(len(numbers), storage.capacity.max_logprobs, storage.device)
+            drawn = DecodeResult(
+                len(numbers),
+                storage.capacity.max_logprobs,
+                storage.device,
+                storage.capacity.max_kept,
+            )
             mask = None if masks is None else drafts.at(masks, numbers, nodes)
             logits = drafts.at(step.logits, numbers, nodes)
             edited, probs = prepare(Step(step.layers, logits, slots, mask, drawn)), drafts.probs
@@ -171,7 +171,7 @@ class TorchVerifier:
                 self._draw(edited, DrawOptions(), redraw)
             drew = drawn.num_tokens > 0
             result.token_ids[numbers, depth] = torch.where(drew, drawn.token_ids, -1)
-            for name in _PER_TOKEN:
+            for name in BLANK:
                 getattr(result, name)[numbers, depth] = getattr(drawn, name)
             if depth < drafts.max_depth:
                 children = torch.where(drew, _children(drafts, numbers, nodes, drawn.token_ids), -1)

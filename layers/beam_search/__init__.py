@@ -111,6 +111,8 @@ class BeamSearchLayer(BaseSamplingLayer):
             if self._alone:
                 raise ValueError("a BeamSearchLayer alone needs a beam_width of at least 2")
             return None
+        if params.return_entropy or params.return_kept:
+            raise ValueError(f"return_entropy and return_kept cannot go with beam_width={width}")
         if params.max_tokens == 0 or params.return_rank or params.logprob_ids:
             raise ValueError(
                 f"max_tokens=0, return_rank and logprob_ids cannot go with beam_width={width}"

@@ -37,11 +37,14 @@ class StepOnCopy:
         if step.reference is not None:
             return
         step.reference = step.logits
-        if not storage.seen.any("core", "logprobs", lambda count: count >= 0):
+        reports = bool(self._slots.wanted() & self._slots.bits(Stage.REPORT))
+        if not (reports or storage.seen.any("core", "logprobs", lambda count: count >= 0)):
             return
         index = storage.index(step.slots)
-        if self._slots.backend.never_waits or any(
-            s.logprobs >= 0 for s in storage.read_core(index)
+        if (
+            reports
+            or self._slots.backend.never_waits
+            or any(s.logprobs >= 0 for s in storage.read_core(index))
         ):
             processed = storage.core.logprobs_mode[index, None] == LogprobsMode.PROCESSED
             step.reference = torch.empty_like(step.logits)

@@ -1,11 +1,12 @@
 """Checks the arguments of a step, and makes a `Step` of them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from decoding.kernels.checks import adjacent, check_dtype, check_tensor
+from decoding.kernels.checks import adjacent, check_dtype, check_integers, check_tensor
 from decoding.kernels.protocol import Step
 from decoding.layers.core import inputs
 from decoding.layers.core.inputs import BatchSlots
@@ -20,7 +21,7 @@ class StepChecks:
 
     def __init__(self, slots: Slots, layers: int) -> None:
         self.slots, self._device, self._layers = slots, slots.device, layers
-        self._max_logprobs = slots.capacity.max_logprobs
+        self._max_logprobs, self._max_kept = slots.capacity.max_logprobs, slots.capacity.max_kept
         self.passed: dict[object, tuple[Any, ...]] = {}
         """By the shapes, strides, dtypes and devices of a call: its layers, and its `layout`."""
 
@@ -106,7 +107,7 @@ class StepChecks:
         step = self.check(logits, batch_slots, bitmask)
         rows = logits.shape[0]
         if out is None:
-            out = DecodeResult(rows, self._max_logprobs, self._device)
+            out = DecodeResult(rows, self._max_logprobs, self._device, self._max_kept)
         else:
             self._check_out(out, rows)
         if return_probs:
@@ -118,12 +119,27 @@ class StepChecks:
         step.result = out
         return step
 
+    def check_forced(self, ids: Tensor | Sequence[int], rows: int) -> Tensor:
+        """`forced_ids` on the device. Those from the host must be negative or in the vocabulary."""
+        if not (isinstance(ids, Tensor) and ids.device == self._device):
+            self.slots.refuse_capture("forced_ids from the host (pass a device tensor instead)")
+            if isinstance(ids, Tensor) and not ids.is_cpu:
+                check_tensor(ids, "forced_ids", 1, self._device)
+            values = [max(token, -1) for token in inputs.integer_list(ids, "forced_ids")]
+            self.slots.capacity.require_id(max([0, *values]), "forced_ids")
+            ids = torch.tensor(values, dtype=torch.int64, device="cpu")
+            ids = self.slots.backend.sequences.upload(ids)
+        check_tensor(ids, "forced_ids", 1, self._device)
+        check_integers(ids, "forced_ids")
+        inputs.check_count(len(ids), "forced_ids", rows)
+        return ids if ids.dtype in (torch.int32, torch.int64) else ids.long()
+
     def _check_out(self, out: DecodeResult, rows: int) -> None:
         if not isinstance(out, DecodeResult):
             raise TypeError(f"out must be the result of an earlier step, not {type(out).__name__}")
-        shape = rows, self._max_logprobs
+        shape = rows, self._max_logprobs, self._max_kept
         if out._shape != shape or out._buffer.device != self._device:
             raise ValueError(
-                f"out has (rows, max_logprobs) = {out._shape} on {out._buffer.device}, but this "
-                f"step needs {shape} on {self._device}"
+                f"out has (rows, max_logprobs, max_kept) = {out._shape} on {out._buffer.device}, "
+                f"but this step needs {shape} on {self._device}"
             )

@@ -49,12 +49,14 @@ def _check(
     return step, drafts._replace(sequential=checks.slots.needs_history())
 
 
-def _check_out(out: VerifyResult, shape: tuple[int, int, int], device: torch.device) -> None:
+def _check_out(out: VerifyResult, shape: tuple[int, ...], device: torch.device) -> None:
     if not isinstance(out, VerifyResult):
         raise TypeError(f"out must be the result of a verification, not {type(out).__name__}")
-    if out.top_ids.shape != shape or out.top_ids.device != device:
+    if (
+        own := (*out.top_ids.shape, out.kept_ids.shape[-1])
+    ) != shape or out.top_ids.device != device:
         raise ValueError(
-            f"out has (rows, positions, max_logprobs) = {tuple(out.top_ids.shape)} on "
+            f"out has (rows, positions, max_logprobs, max_kept) = {own} on "
             f"{out.top_ids.device}, but this step needs {shape} on {device}"
         )
 
@@ -77,7 +79,7 @@ def verify(
         if drafts.probs is None:
             raise ValueError("block=True needs draft_probs or draft_logits")
         drafts = drafts._replace(block=count > 0)
-    shape = rows, count + 1, slots.capacity.max_logprobs
+    shape = rows, count + 1, slots.capacity.max_logprobs, slots.capacity.max_kept
     if out is not None:
         _check_out(out, shape, slots.device)
     # A result that the caller has put together from tensors is not one allocation.

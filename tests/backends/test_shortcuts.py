@@ -117,3 +117,90 @@ def test_top_k_draws_what_torch_does_at_every_length_of_the_list(backend, top_p)
     logits = make_rows("flat", 1, SMALL)
     on_torch = check_step(type(backend)("cpu"), logits, settings)
     assert check_step(backend, logits, settings).token_ids.tolist() == on_torch.token_ids.tolist()
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_a_sum_after_a_penalty_on_as_many_spans_as_are_set_aside_and_more(backend, dtype):
+    logits = make_rows("flat", 1, SMALL, dtype)
+    counts = 1, 3, 4, 5, 32, 0, 4, 2  # of each tile; the last is cut short
+    seen = [256 * tile + 8 * (span * 7 % 32) for tile, n in enumerate(counts) for span in range(n)]
+    seen += [SMALL - 1]
+    logits[0, seen] += 4
+    penalty = {"presence_penalty": 2.0, "logprobs": 3, "logprobs_mode": "processed"}
+    settings = [penalty, penalty | {"top_p": 0.7}, penalty | {"logit_bias": {1: 1.0, 600: -1.0}}]
+    mask = pack_bitmask((torch.arange(SMALL) % 3 > 0).expand(3, -1))
+    for bitmask in (None, mask):
+        check_plain_step(backend, logits, settings, [seen] * 3, bitmask)
+    for value in (math.nan, math.inf):
+        logits[0, seen[1] + 1] = value
+        check_step(backend, logits, settings[:1], None, [seen])
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_tokens_that_a_penalty_has_forgotten_leave_no_trace_in_its_sums(backend, window):
+    logits = backend.tensor(make_rows("flat", 8, SMALL))
+    params = SamplingParams(
+        seed=1, frequency_penalty=0.3, penalty_window=window, logprobs=0, logprobs_mode="processed"
+    )
+    decoder, kept_tokens, others = (
+        backend.decoder(2, SMALL),
+        [5, 700, 1500],
+        list(range(9, SMALL, 90)),
+    )
+    for row in logits:
+        decoder.setup(
+            [0, 1],
+            params,
+            outputs=[kept_tokens, [*others, *kept_tokens] if window else [*kept_tokens, *others]],
+        )
+        decoder.rewind([1], 0 if window else len(others))
+        result = decoder.forward(row.expand(2, -1), [0, 1], forced_ids=[4, 4])
+        assert result.log_probs[0] == result.log_probs[1]
+
+
+@pytest.mark.parametrize("live", [0, 5, 255, 300])
+def test_top_k_where_all_other_tokens_tie(backend, live):
+    """The first tile holds enough of the ties, or too few."""
+    logits = torch.full((1, MEDIUM), -30.0, dtype=BF16)
+    logits[0, :live] = make_rows("flat", 1, 300)[0, :live] - 29
+    logits[0, 9000:9003] = -28
+    settings = [{"top_k": k, "logprobs": 20} for k in (7, 128)]
+    check_plain_step(backend, logits, settings)
+    logits[0, live:240] = -31
+    check_plain_step(backend, logits, settings)
+
+
+@pytest.mark.parametrize("lowest", [torch.finfo(BF16).min, -1e4])
+def test_rows_that_other_code_has_masked_with_a_finite_logit(backend, lowest):
+    logits = torch.full((1, MEDIUM), lowest, dtype=BF16)
+    logits[0, [3, 800, 30000, 30001, MEDIUM - 1]] = torch.tensor([1, 2, 0, 2, -1], dtype=BF16)
+    reports = {
+        "logprobs": 0,
+        "logprobs_mode": "sampled",
+        "return_kept": True,
+        "return_entropy": True,
+    }
+    settings = [{"top_k": k, **reports} for k in (0, 3, 20, 1000)] + [{"logprobs": 9}]
+    result = check_step(backend, logits, settings, max_kept=8)
+    assert result.num_kept.tolist() == [5, 3, 5, 5, 0]
+    assert result.top_log_probs[4, :9].isfinite().all()
+
+
+@on("emulated", "gpu")
+@pytest.mark.parametrize("count", [1, 2, 128, 129, 513])
+def test_a_late_filter_draws_what_torch_does_from_any_number_of_tokens(backend, count):
+    logits = make_rows("flat", 1, SMALL).clamp(-1, 1)
+    logits[0, torch.arange(count) * 3] += 20
+    late = [
+        {"epsilon_cutoff": 0.9 / count},
+        {"xtc_probability": 1, "xtc_threshold": 1.1 / max(count, 2)},
+    ]
+    settings = [{"min_p": 0.01} | each for each in late] * 2
+    on_torch = check_step(type(backend)("cpu"), logits, settings)
+    assert check_step(backend, logits, settings).token_ids.tolist() == on_torch.token_ids.tolist()
+
+
+def test_biases_on_a_range_of_ids_with_and_without_gaps(backend):
+    ranges = range(256, 512), range(250, 1030), range(3, 900, 2), [*range(700, 768), SMALL - 1]
+    settings = [{"logit_bias": {i: i % 7 - 3.0 for i in ids}} for ids in ranges]
+    check_step(backend, make_rows("flat", 1, SMALL), settings)

@@ -8,8 +8,8 @@ from tests.support.checked import check_step
 from tests.support.rows import MEDIUM, make_rows, pack_bitmask
 
 pytestmark = on("emulated", "gpu")
-SIZE = 4096
-SAMPLED = torch.arange(MEDIUM) // 8 % (MEDIUM // SIZE) == 0  # the ids behind the guess
+SIZE = 6144
+SAMPLED = torch.arange(MEDIUM) // 8 % (MEDIUM // 4096) == 0  # the ids behind the guess
 REPORTS = {"logprobs": 3, "logprobs_mode": "sampled", "return_rank": True}
 CUTS = [{"top_k": 1000}, {"top_k": 1000, "top_p": 0.9, **REPORTS}, {"top_p": 0.9, **REPORTS}]
 
@@ -67,3 +67,10 @@ def test_it_serves_edits_masks_a_clipped_token_and_the_late_filters(backend):
     masks = pack_bitmask((torch.arange(MEDIUM) % 3 != 1).expand(len(settings), -1))
     prompts = [list(range(0, 3000, 7))] * len(settings)
     check_step(backend, make_rows("sorted", 1, MEDIUM), settings, prompts, bitmask=masks)
+
+
+@pytest.mark.parametrize("count", [300, 5000])
+def test_a_typical_band_above_the_guess_and_one_that_reaches_below_it(backend, count):
+    settings = [{"typical_p": p} for p in (0.05, 0.5, 0.95)]
+    check_step(backend, raised(SAMPLED, min(count, 2000), by=4), settings)
+    check_step(backend, raised(~SAMPLED, count, by=9), settings)

@@ -26,6 +26,7 @@ REQUESTS = [
     {"top_p": 0.6, "top_p_mode": "clipped", "fallback_id": 4},
     {"top_p": 0.9, "top_p_decay": 0.5, "top_p_reset_id": 3, "min_p": 0.1, "min_p_last": True},
     {"typical_p": 0.7, "logprobs": 1, "logprob_ids": [5, 8], "return_rank": True},
+    {"top_p": 0.8, "return_entropy": True, "return_kept": True},
     {"top_k": 40, "epsilon_cutoff": 0.01, "eta_cutoff": 0.02},
     {"top_n_sigma": 1.5, "xtc_probability": 0.5, "xtc_threshold": 0.05},
     {"allowed_ids": [1, 70, 9000], "bad_words": [[70], [3, 1]], "stop_words": [[1, 9000]]},

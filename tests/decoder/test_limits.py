@@ -21,7 +21,11 @@ CLASSES = DynamicDecodeLayer, PenaltyLayer, TopKSamplingLayer, SpeculativeLayer,
 
 
 def test_every_size_has_a_limit():
-    assert set(Capacity.model_fields) - set(LIMITS) == {"vocab_size_padded", "dense_bias"}
+    assert set(Capacity.model_fields) - set(LIMITS) == {
+        "vocab_size_padded",
+        "dense_bias",
+        "prompt_placeholders",
+    }
 
 
 @alone

@@ -9,9 +9,10 @@ import torch
 
 from decoding import DynamicDecodeLayer, FinishReason, SamplingParams, ops
 from decoding.bench.local_ranks import run_ranks
-from decoding.kernels.cuda import operators as cuda_operators
+from decoding.kernels.cuda import operator_kernels
 from decoding.kernels.jit import runtime
 from decoding.layers import MinPLayer, TopPSamplingLayer
+from decoding.ops import repeats
 from tests import emulator
 from tests.gpu_checks import parser_for
 from tests.support.programs import all_kernels
@@ -19,6 +20,7 @@ from tests.support.rows import LARGE, SMALL, make_rows, pack_bitmask
 
 BF16 = torch.bfloat16
 SAMPLED = {"logprobs": 2, "logprobs_mode": "sampled"}
+ROLLOUT = {"return_entropy": True, "return_kept": True}
 SCORES = {"return_rank": True, "logprob_ids": [0, SMALL - 1]}
 PROMPT = [5, 6, 7, 1500, 5, 6, 7, 9, 5, 6]
 
@@ -32,6 +34,7 @@ SELECTIONS = [
     ("flat", {"top_p": 0.5}),
     ("zipf", {"top_p": 0.3}),
     ("equal", {"top_p": 0.4, "top_p_mode": "clipped"}),
+    ("equal", {"top_k": 9}),
 ]
 LAYERS = [
     ("zipf", {"temperature": 0, "logprobs": 3, "logit_bias": {3: 2.0, 700: -math.inf}}),
@@ -51,6 +54,9 @@ LAYERS = [
     ("zipf", {"top_k": 30, "top_p": 0.5, "top_p_joint": True, "logprobs": 2, **SCORES}),
     ("flat", {"top_k": 900, "top_p": 0.3, "top_p_joint": True, **SAMPLED, **SCORES}),
     ("zipf", {"reverse_penalties": True, "repetition_penalty": 2, "logit_bias": {5: 1}}),
+    ("zipf", {"top_p": 0.8, **SAMPLED, **ROLLOUT}),
+    ("sparse", {"presence_penalty": 1, **ROLLOUT}),
+    ("zipf", {"min_p": 0.01, "typical_p": 0.5, **SAMPLED, **ROLLOUT}),
     ("zipf", {"allowed_ids": [3], "bad_words": [[3]], "fallback_id": 1}),
     ("zipf", {"top_h": 0.6, "dynatemp_range": 0.5, **SAMPLED}),
     ("zipf", {"top_k": 40, "typical_p": 0.5, "dynatemp_range": 0.5, "temperature_last": True}),
@@ -91,13 +97,17 @@ def read(result, errors=0):
 
 def steps(backend):
     cases = SELECTIONS + LAYERS
-    decoder, rows = backend.decoder(len(cases), SMALL), rows_of(cases, SMALL, torch.float32)
+    decoder, rows = (
+        backend.decoder(len(cases), SMALL, max_kept=300),
+        rows_of(cases, SMALL, torch.float32),
+    )
     slots = admit(decoder, cases)
     read(decoder.forward(placed(backend, rows), slots))
     decoder.append(slots, [[7, 9]] * len(slots))
     decoder.rewind(slots, 1)
     mask = backend.tensor(pack_bitmask(torch.arange(SMALL).expand(len(slots), -1) != 4))
-    read(decoder.forward(placed(backend, rows, 1), slots, mask, return_probs=True))
+    forced = [7 if slot % 2 else -1 for slot in slots]
+    read(decoder.forward(placed(backend, rows, 1), slots, mask, True, forced_ids=forced))
     long = SamplingParams(no_repeat_ngram_size=40, repetition_penalty=1.2, penalty_window=550)
     decoder.setup([6], long, [PROMPT * 60], [PROMPT])
     padded = backend.tensor([[*PROMPT, -1]])
@@ -144,7 +154,7 @@ def rewrite(backend):
 
 
 def from_probs(backend):
-    layer, cases = backend.layer(TopPSamplingLayer, 3, SMALL), SELECTIONS[5:]
+    layer, cases = backend.layer(TopPSamplingLayer, 3, SMALL), SELECTIONS[5:8]
     probs = rows_of(cases, SMALL, torch.float32).softmax(-1)
     read(layer.forward(placed(backend, probs), admit(layer, cases), from_probs=True))
 
@@ -201,6 +211,26 @@ def wide_score(backend):
     assert all(x.cpu().any() for x in ops.score(logits, backend.tensor([LARGE - 1]), top_n=1))
 
 
+def training(backend):
+    """By filters, by a list that is gathered and by one that becomes a mask."""
+    rows, tokens = rows_of(SELECTIONS[:4], SMALL, torch.float32), backend.tensor([5, 2002, -1, 0])
+    filters = {"top_k": backend.tensor([0, 50, 0, 0]), "top_p": backend.tensor([1, 0.9, 1, 0.9])}
+    for width in (0, 9, 2049):
+        logits, lists = (
+            placed(backend, rows, width % 2).requires_grad_(),
+            torch.arange(width) % SMALL,
+        )
+        out = ops.score_for_training(
+            logits,
+            tokens,
+            **filters,
+            top_p_mode="clipped",
+            kept_ids=backend.tensor(lists.repeat(4, 1)),
+            inplace_backward=width == 9,
+        )
+        assert torch.autograd.grad(out.entropy.sum(), logits)[0].cpu().isfinite().all()
+
+
 def shards(backend):
     rows = rows_of(SELECTIONS, 2016, BF16)
 
@@ -225,6 +255,7 @@ SCENARIOS = (
     sample,
     score,
     wide_score,
+    training,
     shards,
 )
 
@@ -238,8 +269,9 @@ def recording(runtime_class):
         launch = make(self, source, kernel)
         return lambda *values: (launched.append(kernel), launch(*values))
 
-    loaded_earlier = mock.patch.dict(cuda_operators._kernels, clear=True)
-    with mock.patch.object(runtime_class, "launcher", launcher), loaded_earlier:
+    loaded_earlier = mock.patch.dict(operator_kernels._kernels, clear=True)
+    called_earlier = mock.patch.dict(repeats._known, clear=True)
+    with mock.patch.object(runtime_class, "launcher", launcher), loaded_earlier, called_earlier:
         yield launched
 
 

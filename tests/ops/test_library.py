@@ -11,9 +11,8 @@ from decoding.bench.cases import Bench
 from decoding.bench.suites.operators import operators
 from decoding.bench.timing import WallClock
 from decoding.bench.workloads import Inputs
-from decoding.kernels.cuda import operators as cuda_operators
+from decoding.kernels.cuda.operator_kernels import Counters
 from decoding.kernels.cuda.operator_programs import operator_program
-from decoding.kernels.cuda.operators import Counters
 from decoding.kernels.jit import compiler
 from tests.support import ops as helpers_ops
 from tests.support.backends import on
@@ -152,6 +151,29 @@ def test_threads_streams_and_graphs_at_once():
         assert list(pool.map(work, range(4))) == [(tokens, tokens) for tokens in expected]
 
 
+@on("emulated", "gpu")
+def test_a_repeated_call_follows_its_new_arguments(on_device):
+    def calls(turn):
+        logits = on_device(make_rows("flat", 3, SMALL, seed=turn))
+        p, ids = on_device([0.2, 0.5, 0.9]).roll(turn), on_device([[1, 7, 9]]).roll(turn).T
+        torch.manual_seed(turn)
+        yield ops.sample(logits, top_p=p, logprobs=1, return_probs=True)
+        yield ops.sample(logits, top_p=p, logprobs=1, return_probs=True)
+        yield ops.sample(logits, top_k=ids, seed=turn, position=turn)[:2]
+        yield ops.sample(logits, top_p=p.double(), seed=-turn, temperature=1 + turn)[:2]
+        yield ops.sample(logits.T.contiguous().T, seed=ids.short())[:2]
+        yield ops.score(logits, ids, temperature=p, top_n=2)
+
+    for turn in range(3):
+        got = [listed(tuple(out)) for out in calls(turn)]
+        with Recorder():  # under which every call takes the long way
+            assert got == [listed(tuple(out)) for out in calls(turn)]
+    with pytest.raises(ValueError, match="position must be"):
+        ops.sample(
+            on_device(torch.zeros(3, SMALL)), top_k=on_device([[1]] * 3), seed=1, position=-1
+        )
+
+
 def test_launches_that_may_overlap_get_counters_of_their_own():
     counters = Counters(20)
     assert [counters.lend(4, stream) for stream in (7, 8, 7, None, None)] == [0, 4, 0, 8, 12]
@@ -163,7 +185,7 @@ def test_launches_that_may_overlap_get_counters_of_their_own():
 def test_a_call_works_when_no_counters_are_left(on_device, monkeypatch):
     logits = on_device(make_rows("zipf", 1, MEDIUM, torch.bfloat16))
     expected = ops.sample(logits, top_k=50, seed=3).token_ids
-    monkeypatch.setattr(cuda_operators.Counters, "lend", lambda *_: None)
+    monkeypatch.setattr(Counters, "lend", lambda *_: None)
     assert torch.equal(ops.sample(logits, top_k=50, seed=3).token_ids, expected)
 
 

@@ -119,3 +119,14 @@ def test_more_than_2_to_the_31_logits_need_no_large_temporary():
 def test_one_token_is_needed_for_each_row():
     with pytest.raises(ValueError, match=r"token_ids has the shape \[1\].*logits.*\[2, 9\]"):
         ops.score(torch.zeros(2, 9), torch.tensor([1]))
+
+
+@alone
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_lowest_finite_logit_has_a_finite_log_prob(on_device, dtype):
+    lowest = torch.finfo(dtype).min
+    logits = on_device([[3, lowest, 1]], dtype).requires_grad_()
+    out = ops.score(logits, on_device([1]), top_n=3)
+    assert out.log_probs.item() == pytest.approx(lowest) and out.top_ids.tolist() == [[0, 2, 1]]
+    expected = on_device([[0, 1, 0]]) - logits.softmax(1)
+    torch.testing.assert_close(torch.autograd.grad(out.log_probs, logits)[0], expected)

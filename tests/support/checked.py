@@ -33,7 +33,8 @@ def seeded(settings, **shared):
 
 def fields(result):
     """A result's tensors as lists, which `==` compares exactly."""
-    return {name: getattr(result, name).tolist() for name in RESULT_FIELDS}
+    lists = {name: getattr(result, name).tolist() for name in RESULT_FIELDS}
+    return lists | {"kept_ids": result.kept_ids.sort().values.tolist()}  # these come in any order
 
 
 def kept(probs):
@@ -157,10 +158,12 @@ class Checked:
         for slot, own in zip(slots, params, strict=True):
             self.requests[slot].update(own)
 
-    def step(self, logits, slots, bitmask=None):
+    def step(self, logits, slots, bitmask=None, forced=None):
         """Run `forward` with `return_probs`, and return its tensors on the CPU."""
         masks = None if bitmask is None else self.backend.tensor(bitmask)
-        result = self.decoder.forward(self.backend.tensor(logits), slots, masks, return_probs=True)
+        result = self.decoder.forward(
+            self.backend.tensor(logits), slots, masks, return_probs=True, forced_ids=forced
+        )
         tensors = {name: getattr(result, name).cpu() for name in (*RESULT_FIELDS, "probs")}
         rows = logits[:, : self.decoder.capacity.vocab_size].float().cpu().numpy()
         for row, slot in enumerate(slots):
@@ -170,19 +173,20 @@ class Checked:
                 assert (got.token_ids, got.finish_reasons) == (0, oracle.NONE)
                 _check_idle(got)
             else:
-                _check_row(got, self.requests[slot], rows[row], mask)
+                _check_row(got, self.requests[slot], rows[row], mask, forced[row] if forced else -1)
                 assert self.decoder.output_ids(slot) == self.requests[slot].output
         return SimpleNamespace(**tensors)
 
 
 def _check_idle(got):
     assert (got.num_tokens, got.log_probs, got.ranks) == (0, 0, 0)
+    assert (got.entropy, got.num_kept) == (0, 0) and (got.kept_ids == -1).all()
     assert not got.probs.any()
     assert (got.top_ids == -1).all()
     assert (got.top_log_probs == -math.inf).all()
 
 
-def _check_row(got, request, logits, bitmask):
+def _check_row(got, request, logits, bitmask, forced=-1):
     token = int(got.token_ids)
     assert 0 <= token < len(logits)
     if request.reason != oracle.NONE:
@@ -199,11 +203,31 @@ def _check_row(got, request, logits, bitmask):
     else:
         assert got.num_tokens == 1
         assert_probs(got.probs, request, logits, bitmask)
-        assert got.probs[token] > 0
+        assert got.probs[token] > 0 if forced < 0 else token == forced
+        _check_reports(got, request, logits, bitmask)
         request.append([token], _check_log_probs(got, request, logits, bitmask))
     assert got.finish_reasons == request.reason
     total, error = request.sums[-1], RTOL * (1 + len(request.output))
     assert float(got.cum_log_probs) == pytest.approx(total, rel=1e-5, abs=error, nan_ok=True)
+
+
+def _check_reports(got, request, logits, bitmask):
+    """The entropy, and the kept set. That may hold tokens which are too light for `probs`."""
+    params, entropy = request.params, 0
+    if params.return_entropy and params.logprobs_mode == "sampled":
+        entropy = stats.entropy(got.probs.astype(np.float64))
+    elif params.return_entropy:
+        entropy = stats.entropy(np.exp(request.log_probs(logits, bitmask)))
+    assert got.entropy == pytest.approx(entropy, abs=RTOL)
+    ids = got.kept_ids[: got.num_kept] if got.num_kept <= len(got.kept_ids) else got.kept_ids[:0]
+    assert (got.kept_ids[len(ids) :] == -1).all()
+    if not params.return_kept:
+        assert got.num_kept == 0
+        return
+    light = (request.distribution(logits, bitmask, SLACK) > 0) & (got.probs < 1e-30)
+    surely, perhaps = set(np.flatnonzero(got.probs)), set(np.flatnonzero(light))
+    assert len(surely) <= got.num_kept <= len(surely | perhaps) and len(set(ids)) == len(ids)
+    assert not len(ids) or surely <= set(ids) <= surely | perhaps
 
 
 def _check_log_probs(got, request, logits, bitmask):
@@ -235,6 +259,8 @@ def _rank(got, request, logits, bitmask):
     mode, token = request.params.logprobs_mode, int(got.token_ids)
     values = logits if mode == "raw" else request.edited(logits, bitmask)
     reach = values >= values[token]
+    if mode == "sampled" and not got.probs[token]:  # forced, and so behind all
+        return len(logits)
     if mode == "sampled":  # a clipped token has fallen behind those that it tied with
         reach &= (got.probs > 0) & (got.probs >= got.probs[token] * (1 - RTOL))
     return np.count_nonzero(reach)

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.checked import seeded
 
-PER_TOKEN = ("token_ids", "log_probs", "top_ids", "top_log_probs", "ranks")
+PER_TOKEN = ("token_ids", "log_probs", "top_ids", "top_log_probs", "ranks", "entropy", "num_kept")
 
 
 def check_against_forward(backend, settings, logits, masks=None, count=3, **options):
@@ -21,7 +21,7 @@ def check_against_forward(backend, settings, logits, masks=None, count=3, **opti
     results = [plain.forward(logits[i], slots, None if masks is None else masks[i]) for i in at]
     truth = {
         name: torch.stack([getattr(result, name) for result in results], 1).cpu()
-        for name in (*PER_TOKEN, "num_tokens", "finish_reasons", "cum_log_probs")
+        for name in (*PER_TOKEN, "kept_ids", "num_tokens", "finish_reasons", "cum_log_probs")
     }
     done, lengths = torch.zeros(rows, dtype=torch.int64), truth["num_tokens"].sum(1)
     for turn in range(steps // (count + 1)):
@@ -34,10 +34,12 @@ def check_against_forward(backend, settings, logits, masks=None, count=3, **opti
         added = (right.clamp(max=count) + 1).minimum(lengths - done)
         assert out.num_tokens.tolist() == added.tolist()
         used = torch.arange(count + 1) < added[:, None]
-        for name, filler in zip(PER_TOKEN, (-1, 0, -1, -math.inf, 0), strict=True):
+        for name, filler in zip(PER_TOKEN, (-1, 0, -1, -math.inf, 0, 0, 0), strict=True):
             expected = truth[name][window]
             expected[~used] = filler
             assert getattr(out, name).tolist() == expected.tolist(), name
+        sets = truth["kept_ids"][window].masked_fill(~used[..., None], -1)
+        assert out.kept_ids.sort().values.tolist() == sets.sort().values.tolist()
         accepted = places < right.minimum(added)[:, None]
         assert out.path.tolist() == torch.where(accepted, places, -1).tolist()
         done += added

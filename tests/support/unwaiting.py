@@ -24,7 +24,7 @@ _ENTRIES = {
     PenaltyLayer: ("reset", "observe"),
     DryLayer: ("observe",),
     ThinkingBudgetLayer: ("observe",),
-    operators: ("sample", "score", "penalize_once"),
+    operators: ("sample", "score", "penalize_once", "score_for_training", "write_gradient"),
 }
 
 

@@ -6,7 +6,7 @@
 
 // One thread: a plan that draws from the logits as they are.
 INLINE Plan plain_plan(unsigned long long seed, long long position) {
-  return {seed, position, 1, 0, 1, false, false, -1, kRaw};
+  return {seed, position, 1, 0, 1, false, false, -1, kRaw, -1, false};
 }
 
 // One thread: derives what the scan has to record, once the row's parameters are in its plan,
@@ -14,20 +14,25 @@ INLINE Plan plain_plan(unsigned long long seed, long long position) {
 INLINE void complete_plan(Row& row, bool wants_probs) {
   Plan& plan = row.plan;
   Shared& sh = shared();
-  sh.queued_spans = sh.queued_tiles = sh.raw.searched = sh.raw.tiles = row.rank = 0;
+  sh.queued_spans = sh.queued_tiles = sh.raw.searched = sh.raw.tiles = 0;
   plan.scale = __fdividef(kUnitScale / 4, plan.temperature / 4);  // that division ends at 2^126
   int mode = plan.logprobs >= 0 ? plan.logprobs_mode : -1;
   plan.scores_reference = mode == kRaw || (mode == kProcessed && row.reference != row.logits);
-  plan.needs_final = wants_probs || mode == kSampled;
+  plan.needs_final |= wants_probs || mode == kSampled;
   plan.detail = mode == kProcessed                                         ? kMass
                 : plan.top_k == 1                                          ? kBestId
                 : (plan.top_k && !plan.joint) || row.active & kEarlyLayers ? kNothing
                                                                            : kMass;
 }
 
-#define CONDITIONAL(bit, name, L) | LayerBits(&L::applies != &Layer::applies) << bit
-constexpr LayerBits kConditionalLayers = 0 LAYERS(CONDITIONAL);
-#undef CONDITIONAL
+#define USUAL(bit, name, L) | LayerBits(L::kUsual) << bit
+constexpr LayerBits kUsualLayers = 0 LAYERS(USUAL);
+#undef USUAL
+
+#define PLANS(bit, name, L) \
+  | LayerBits(&L::applies != &Layer::applies || &L::configure != &Layer::configure) << bit
+constexpr LayerBits kRarePlanners = (0 LAYERS(PLANS)) & ~kUsualLayers;
+#undef PLANS
 
 // One thread: decides which of `layers` act on the row's request in this step, and plans the step.
 INLINE void plan_request(Row& row, LayerBits layers, bool wants_probs) {
@@ -39,12 +44,14 @@ INLINE void plan_request(Row& row, LayerBits layers, bool wants_probs) {
 #define APPLIES(bit, name, L) \
   if (active >> bit & 1 && !L::applies(row)) active &= ~(LayerBits(1) << bit);
 #define CONFIGURE(bit, name, L) \
-  if (active >> bit & 1) L::configure(row, plan);
-  // The row's first logits wait for this thread, so most requests pass all these tests in one.
-  if (active & kConditionalLayers) {
-    LAYERS(APPLIES)
-  }
+  if ((active & layers) >> bit & 1) L::configure(row, plan);
+  layers = kUsualLayers;
   LAYERS(CONFIGURE)
+  // The row's first logits wait for this thread, so most requests pass all other tests in one.
+  if (layers = kRarePlanners; active & layers) {
+    LAYERS(APPLIES)
+    LAYERS(CONFIGURE)
+  }
 #undef APPLIES
 #undef CONFIGURE
   row.active = active;
@@ -67,6 +74,14 @@ INLINE void filter_late() {
   LAYERS(FILTER)
 }
 #undef FILTER
+
+// The whole block, with the view of the draw open.
+INLINE void report_layers_draw(int only) {
+#define REPORT(bit, name, L) \
+  if (shared().row.active >> bit & 1) L::report_draw(shared().row, only);
+  LAYERS(REPORT)
+#undef REPORT
+}
 
 // The whole block, with the view of the row's log-probs open.
 INLINE void report_layers(Token token, int only, const TopOutput& top) {
@@ -133,12 +148,15 @@ NOINLINE void observe_layers(Row&, int from, int to, LayerBits layers = ~LayerBi
   __syncthreads();
 }
 
-// Any thread: whether one of `layers` needs the request's history. They may lack a struct.
-INLINE bool needs_history(const Row& row, LayerBits layers) {
+// Any thread: whether one of `layers` must observe each token before it can decide the next. With
+// `assuming`, there are `assumed_drafts`. The layers may lack a struct.
+INLINE bool needs_history(const Row& row, LayerBits layers, bool assuming) {
   layers &= row.state.core.uses;
-#define NEEDS(bit, name, L)                                 \
-  if constexpr (&L::needs_history != &Layer::needs_history) \
-    layers &= ~(LayerBits(!L::needs_history(row)) << bit);
+#define NEEDS(bit, name, L)                                   \
+  if constexpr (&L::needs_history != &Layer::needs_history)   \
+    layers &= ~(LayerBits(!L::needs_history(row)) << bit);    \
+  if constexpr (&L::assumes_drafts != &Layer::assumes_drafts) \
+    layers &= ~(LayerBits(assuming & L::assumes_drafts(row)) << bit);
   LAYERS(NEEDS)
 #undef NEEDS
   return layers;

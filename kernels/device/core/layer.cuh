@@ -10,10 +10,13 @@ struct Layer {
   static INLINE bool applies(const Row&) { return true; }
   // One thread: writes the layer's part of the plan.
   static INLINE void configure(const Row&, Plan&) {}
+  // Whether most requests use it. It then always applies, and writes its part before the others.
+  static constexpr bool kUsual = false;
 
   // Editing and masking layers: any thread by itself, for the span from `id` on.
   static INLINE void edit(const Row&, int id, Span&) {}
-  // Whether `edit` may change anything there. It is called only where that can matter.
+  // Whether `edit` may change anything there. It is called only where that can matter. The
+  // order of the scan's sums follows this, so it must be the same however the sequence came about.
   static INLINE bool touches(const Row&, int id) { return true; }
   // Whether `edit` may raise a logit.
   static INLINE bool raises(const Row&) { return true; }
@@ -28,9 +31,11 @@ struct Layer {
   static INLINE void filter(const Row&) {}
   // Any thread: the token that the request gains if its row has a NaN or no token left.
   static INLINE int rescue(const Row&) { return -1; }
-  // Reports, the whole block, once the usual log-probs are written. The view is the distribution
-  // that they are of, unless that has all its mass on the token `only`, which is otherwise -1. The
-  // drawn token's value is a NaN if there is no view at all.
+  // Reports, the whole block: writes to `Shared::reports`. The view is the distribution of the
+  // draw, unless that has all its mass on the token `only`, which is otherwise -1.
+  static INLINE void report_draw(Row&, int only) {}
+  // The same once the usual log-probs are written, for the distribution that they are of. The
+  // token's value is a NaN if there is no view at all.
   static INLINE void report(Row&, Token drawn, int only, const TopOutput&) {}
 
   // The whole block: clears what the slot's last request left in the layer's tables.
@@ -46,6 +51,8 @@ struct Layer {
   // Any thread, if the layer's spec says that it may: whether this request's next token depends on
   // more of its sequence than the length.
   static INLINE bool needs_history(const Row&) { return true; }
+  // Any thread: whether the layer, if it does, can take the latest tokens from `assumed_drafts`.
+  static INLINE bool assumes_drafts(const Row&) { return false; }
   // One whole warp: the reason, if any, why a sequence cut to `length` tokens is finished.
   static INLINE int finish(const Row&, int length) { return kNone; }
 };

@@ -1,5 +1,6 @@
 // The end of every kernel that adds tokens to slots: what a row reports, and where that goes.
 
+#include "core/shared.cuh"
 #include "core/top_output.cuh"
 
 // What a row says of its request, whether or not it has gained a token.
@@ -25,7 +26,11 @@ struct Result {
   }
   INLINE long long& token_id(long long place) const { return at<long long>(args.token_ids, place); }
   INLINE float& log_prob(long long place) const { return at<float>(args.log_probs, place); }
-  INLINE long long& rank(long long place) const { return at<long long>(args.ranks, place); }
+  INLINE Reports reports(long long place) const {
+    return {&at<long long>(args.ranks, place), &at<float>(args.entropy, place),
+            &at<int>(args.num_kept, place), &at<long long>(args.kept_ids, place * args.max_kept),
+            args.max_kept};
+  }
   INLINE TopOutput top(long long place) const {
     place *= args.max_logprobs;
     return {&at<long long>(args.top_ids, place), &at<float>(args.top_log_probs, place),
@@ -36,9 +41,25 @@ struct Result {
   INLINE int& finish_reason(long long row) const { return at<int>(args.finish_reasons, row); }
   INLINE float& sum(long long row) const { return at<float>(args.cum_log_probs, row); }
 
-  // A row of a `DecodeResult`, but for its best tokens and with no rank.
+  // A row of a `DecodeResult`, but for its best tokens and its reports.
   INLINE void put(long long row, Outcome outcome, int count = 0, float token_log_prob = 0) const {
-    token_id(row) = outcome.token, log_prob(row) = token_log_prob, rank(row) = 0;
+    token_id(row) = outcome.token, log_prob(row) = token_log_prob;
     num_tokens(row) = count, finish_reason(row) = outcome.finish, sum(row) = outcome.sum;
   }
+
+  // `threads` threads, numbered by `thread`: clears the reports of `count` places.
+  INLINE void clear_reports(long long place, int count, int thread, int threads) const {
+#pragma unroll 1
+    for (int i = thread; i < count; i += threads) {
+      Reports own = reports(place + i);
+      *own.rank = 0, *own.entropy = 0, *own.num_kept = 0;
+    }
+#pragma unroll 1
+    for (int i = 0; args.max_kept && i < count; ++i)
+#pragma unroll 1
+      for (int j = thread; j < args.max_kept; j += threads) reports(place + i).kept_ids[j] = -1;
+  }
+
+  // The whole block: tells the row's layers where to report.
+  INLINE void open_reports(long long place) const { publish(shared().reports, reports(place)); }
 };

@@ -47,11 +47,12 @@ struct Plan {
   bool joint;    // there is a top-k, and top-p is measured on the set before it
   int logprobs;  // -1 is off
   int logprobs_mode;
+  int given;         // -1, or the token that takes the place of the draw
+  bool needs_final;  // the final distribution is reported, not just drawn from
 
   float scale;  // turns a difference of levels into a base-2 exponent
   Detail detail;
   bool scores_reference;  // log-probs come from `Row::reference`
-  bool needs_final;       // the final distribution is reported, not just drawn from
 };
 
 struct Row {
@@ -67,7 +68,6 @@ struct Row {
   bool skipped;
   LayerBits active;  // a bit for each layer that acts on this row in this launch
   Plan plan;
-  int rank;  // of the drawn token, once a layer has reported it
 
   INLINE Tables& tables() const { return *global(slot_tables); }
   INLINE int* tokens() const { return global(slot_tokens); }

@@ -40,6 +40,7 @@ struct View {
   bool narrowed;     // `Kept` removes something
   bool measured;     // `Shared::tiles` holds each tile's kept maximum and kept mass
   bool shortlisted;  // `Shared::shortlist` belongs to this view
+  int size;          // once it is measured: how many kept tokens could be drawn, or -1
 };
 
 // The tokens still in the running, tested in this order.
@@ -76,11 +77,21 @@ struct Gathered {
   float value[kMaxCandidates];
 };
 
+// A row's places for what its layers report. They hold 0, and -1 for ids, until then.
+struct Reports {
+  long long* rank;
+  float* entropy;
+  int* num_kept;
+  long long* kept_ids;
+  int max_kept;
+};
+
 struct Shared {
   Row row;
   View view;
   Kept kept;
   RawSearch raw;
+  Reports reports;
   Found found;
   Token drawn;
   float drawn_from;       // the mass of the set
@@ -98,7 +109,7 @@ struct Shared {
     struct {
       alignas(16) unsigned low[kBins], high[kBins];  // halves of `Fixed` sums
     } histogram;
-    int shortlisted_spans[kShortlistSize ? kShortlistSize : 1];
+    unsigned short shortlisted_spans[kShortlistSize ? kShortlistSize : 1];  // their numbers
     struct : Gathered {
       int spans[kMaxQueuedSpans];
     } gathering;
@@ -115,6 +126,17 @@ struct Shared {
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 INLINE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory); }
+
+// With `kAssumesDrafts`, this follows `Shared`: the drafts that the block takes to be accepted.
+// They count towards the row's length, but no layer has observed them.
+struct AssumedDrafts {
+  int count;
+  unsigned ids[kMaxAhead - 1];
+};
+
+INLINE AssumedDrafts& assumed_drafts() {
+  return *reinterpret_cast<AssumedDrafts*>(shared_memory + kSharedBytes);
+}
 
 // The whole block: changes a shared variable that threads may have been reading until now.
 template <class T>

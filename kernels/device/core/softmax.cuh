@@ -15,6 +15,16 @@ struct SoftmaxScale {
       : top(top), top_level(fmaxf(level(top), -kFloatMax)), scale(scale) {}
   INLINE float exponent(float z) const { return (level(z) - top_level) * scale; }
   INLINE float operator()(float z) const { return exp2_fast(exponent(z)); }
+  // Given the logarithm of all the weights' sum. It is rounded alike in every kernel, and stays
+  // finite for the lowest float, whose exponent does not.
+  INLINE float log_prob(float z, float log_mass) const {
+    float nats = fmaf(exponent(z), kLn2, -log_mass);
+    return nats > -INF ? nats : (level(z) - top_level) * (scale * (kLn2 * (1 - 0x1p-21f)));
+  }
+  // Below this value not even a double holds a token's weight, so it could never be drawn.
+  INLINE float least_drawable() const {
+    return kFromProbs ? -kFloatMax : fmaxf(top - __fdividef(kWeightless, scale), -kFloatMax);
+  }
   // The inverse: the value that has this weight.
   INLINE float value_at(float weight) const {
     if (!kFromProbs) return top + log2f(weight) / scale;

@@ -15,13 +15,30 @@ struct LogitBiasLayer : Layer {
     return first[0] != first[1];
   }
 
+  // Any thread: the first entry whose id is at least this one, if that lies from `low` to `high`.
+  static INLINE int first_from(const int* ids, int id, int low, int high) {
+#pragma unroll 1
+    while (low < high) {
+      int middle = (low + high) / 2;
+      if (ids[middle] < id) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
+
   static INLINE void edit(const Row& row, int id, Span& span) {
     const auto& tables = row.tables().logit_bias;
     int tile = id / kTile, begin = tables.first[tile], end = tables.first[tile + 1];
+    // The ids differ, so in a tile that is full of entries these bounds meet at once.
+    int entry = first_from(tables.ids, id, max(begin, end - (kTile - id % kTile)),
+                           min(end, begin + id % kTile));
 #pragma unroll 1
-    for (int entry = begin; entry < end; ++entry) {
+    for (; entry < end; ++entry) {
       int place = tables.ids[entry] - id;
-      if (unsigned(place) >= kSpan) continue;
+      if (place >= kSpan) break;
       float bias = tables.values[entry];
 #pragma unroll
       for (int j = 0; j < kSpan; ++j)
@@ -31,18 +48,8 @@ struct LogitBiasLayer : Layer {
 
   static INLINE void reset(Row& row) {
     auto& tables = row.tables().logit_bias;
-    for (int tile = threadIdx.x; tile <= row.tiles; tile += kThreads) {
-      int low = 0, high = row.state.logit_bias.count;
-      while (low < high) {
-        int middle = (low + high) / 2;
-        if (tables.ids[middle] < tile * kTile) {
-          low = middle + 1;
-        } else {
-          high = middle;
-        }
-      }
-      tables.first[tile] = low;
-    }
+    for (int tile = threadIdx.x; tile <= row.tiles; tile += kThreads)
+      tables.first[tile] = first_from(tables.ids, tile * kTile, 0, row.state.logit_bias.count);
   }
 
   // The whole block: sets the values that follow `length` tokens.

@@ -4,6 +4,6 @@
 // Removes the tokens whose probability is below epsilon.
 struct EpsilonCutoffLayer : Layer {
   static INLINE void filter(const Row& row) {
-    keep_heavier(row.state.epsilon_cutoff.cutoff * kept_mass());
+    keep_heavier(row.state.epsilon_cutoff.cutoff * weigh_kept());
   }
 };

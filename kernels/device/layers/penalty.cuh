@@ -13,9 +13,21 @@
 struct PenaltyLayer : Layer {
   static constexpr unsigned kInPrompt = 0x8000, kMaxCount = 0x7fff;
 
-  static INLINE bool touches(const Row& row, unsigned id) {
-    return row.tables().penalty.marks[id / kTile] >> id / kSpan % 32 & 1;
+  // Any thread: how many of the assumed drafts lie from `id` up to `id + width`.
+  static INLINE int drafted(unsigned id, unsigned width) {
+    int count = 0;
+#pragma unroll 1
+    for (int i = 0; kAssumesDrafts && i < assumed_drafts().count; ++i)
+      count += assumed_drafts().ids[i] - id < width;
+    return count;
   }
+
+  static INLINE bool touches(const Row& row, unsigned id) {
+    return (row.tables().penalty.marks[id / kTile] >> id / kSpan % 32 & 1) |
+           (drafted(id, kSpan) > 0);
+  }
+
+  static INLINE bool assumes_drafts(const Row& row) { return row.state.penalty.window == kIntMax; }
 
   static INLINE bool raises(const Row& row) { return row.state.penalty.raises; }
 
@@ -37,10 +49,12 @@ struct PenaltyLayer : Layer {
 
   // Any thread: the rule, for one token.
   static NOINLINE float penalize(float z, unsigned entry, int token) {
-    if (!entry) return z;
+    int more = drafted(token, 1);
+    if (!entry && !more) return z;
     const auto& state = shared().row.state.penalty;
     int count = entry & kMaxCount;
     if (count == kMaxCount) count += *excess(token);
+    count += more;
     if (!state.reversed) z = repeat_penalty(z, state.repetition);
     if (count != 0 && fabsf(z) != INF)
       z = __fsub_rn(__fsub_rn(z, state.presence), __fmul_rn(state.frequency, count));
@@ -54,7 +68,7 @@ struct PenaltyLayer : Layer {
     auto entry = [&](int j) { return words[j / 2] >> j % 2 * 16 & 0xffff; };
     auto state = row.state.penalty;
     bool large_count = (e.x | e.y | e.z | e.w) & 0x40004000;
-    if (large_count | state.extreme | !(span_max(span) < 1e30f)) {
+    if (large_count | state.extreme | (drafted(id, kSpan) > 0) | !(span_max(span) < 1e30f)) {
 #pragma unroll
       for (int j = 0; j < kSpan; ++j) span.z[j] = penalize(span.z[j], entry(j), id + j);
       return;
@@ -121,8 +135,19 @@ struct PenaltyLayer : Layer {
     atomicAdd(word, ~0u << shift);
   }
 
+  // Any thread, while no other changes an entry: unmarks the span of a token that was forgotten, if
+  // that has left it empty.
+  static NOINLINE void tidy(int position) {
+    auto& tables = shared().row.tables().penalty;
+    int token = shared().row.tokens()[position];
+    if (token < 0) return;
+    auto* words = reinterpret_cast<volatile unsigned*>(tables.entries + (token & -kSpan));
+    if (!(words[0] | words[1] | words[2] | words[3]))
+      atomicAnd(&tables.marks[token / kTile], ~(1u << token / kSpan % 32));
+  }
+
   static INLINE void count(const Row& row, int token, int position) {
-    if (int window = row.state.penalty.window; position >= window) forget(position - window);
+    if (int old = position - row.state.penalty.window; old >= 0) forget(old), tidy(old);
     unsigned* word = mark(row, token);
     int shift = (token & 1) * 16;
     if (position >= kMaxCount) return count_carefully(word, shift, token);
@@ -184,10 +209,12 @@ struct PenaltyLayer : Layer {
     if (from == 0 && window < row.max_seq_len && !row.state.penalty.counts_prompt)
       enter_prompt(start(from = row.prompt_length()));
     bool back = to < from;
+    int begin = back ? max(to, start(from)) : start(from), end = back ? from : min(from, start(to));
 #pragma unroll 1
-    for (int position = (back ? max(to, start(from)) : start(from)) + threadIdx.x;
-         position < (back ? from : min(from, start(to))); position += kThreads)
-      forget(position);
+    for (int position = begin + threadIdx.x; position < end; position += kThreads) forget(position);
+    __syncthreads();
+#pragma unroll 1
+    for (int position = begin + threadIdx.x; position < end; position += kThreads) tidy(position);
     __syncthreads();
     enter(back ? start(to) : max(from, start(to)), back ? min(to, start(from)) : to,
           to > kMaxCount);

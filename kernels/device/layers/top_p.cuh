@@ -5,6 +5,8 @@
 // After n tokens without the reset id, p is max(p0 * decay^n, least). The state is only where
 // those n tokens start, so a resumed request computes the very same p.
 struct TopPSamplingLayer : Layer {
+  static constexpr bool kUsual = true;
+
   static INLINE void configure(const Row& row, Plan& plan) {
     const auto& state = row.state.top_p;
     plan.clipped = state.clipped, plan.joint = state.joint;

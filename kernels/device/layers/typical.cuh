@@ -15,12 +15,17 @@ struct TypicalLayer : Layer {
       return softmax.top_level - __fdividef(depth, softmax.scale);
     };
     Ranking ranking = {true, level_at(depths.mean)};
-    // Down to this depth lies more than p of the mass (by Markov's inequality), and all that is
-    // deeper is further from the mean than the best token is.
-    float reach =
-        1.01f * fmaxf(sqrtf(__fdividef(depths.mean_square, 1 - p)), 2 * float(depths.mean));
-    float floor = fminf(value_of(level_at(reach + 0.01f)), softmax.top);
-    Token last = find_cut(p * depths.total, true, floor, ranking).token;
+    if (kShortlistSize && !shared().view.shortlisted) make_shortlist(0, (1 - p) * depths.total);
+    Token last = cut_shortlist(p * depths.total, true, ranking).token;
+    float lowest = value_of(ranking.centre + ranking.score(last.value));
+    if (last.id < 0 || !(shortlist_is_whole() || lowest > shared().shortlist.floor)) {
+      // Down to this depth lies more than p of the mass (by Markov's inequality), and all that is
+      // deeper is further from the mean than the best token is.
+      float reach =
+          1.01f * fmaxf(sqrtf(__fdividef(depths.mean_square, 1 - p)), 2 * float(depths.mean));
+      float floor = fminf(value_of(level_at(reach + 0.01f)), softmax.top);
+      last = find_cut(p * depths.total, true, floor, ranking).token;
+    }
     if (last.id < 0) return;
     float radius = -ranking.score(last.value);
     raise_floor(fminf(value_of(ranking.centre - radius), last.value));

@@ -2,6 +2,7 @@
 
 #include "ops/operator.cuh"
 #include "ops/repetition.cuh"
+#include "ops/vectors.cuh"
 
 // The whole block: sets bit `id - first` of `bits` for each of the row's first `length` ids that
 // lies from `first` up to `end`. With `kNegativeEnds`, a negative id ends the history.
@@ -49,29 +50,6 @@ KERNEL mark_seen(const HistoryArgs args) {
   mark_history<false>(args, index, length, 0, args.vocab, bits);
 }
 
-// 16 bytes of logits.
-constexpr int kPerVector = 16 / sizeof(Logit);
-union Vector {
-  uint4 whole;
-  Logit of[kPerVector];
-};
-
-// Any thread: the logits from `id` on, as far as they lie from 0 up to `vocab`.
-NOINLINE uint4 load_unaligned(const Logit* logits, int vocab, int id) {
-  Vector vector = {};
-#pragma unroll
-  for (int j = 0; j < kPerVector; ++j)
-    if (unsigned(id + j) < unsigned(vocab)) vector.of[j] = global(logits)[id + j];
-  return vector.whole;
-}
-
-NOINLINE void store_part(Logit* logits, int vocab, int id, uint4 whole) {
-  Vector vector = {whole};
-#pragma unroll
-  for (int j = 0; j < kPerVector; ++j)
-    if (unsigned(id + j) < unsigned(vocab)) global(logits)[id + j] = vector.of[j];
-}
-
 // Any thread: penalises the logits whose bit is set in `seen`, one at a time, since few are.
 INLINE void penalize_vector(Vector& vector, unsigned seen, float penalty) {
   for (; seen; seen &= seen - 1) {
@@ -79,64 +57,29 @@ INLINE void penalize_vector(Vector& vector, unsigned seen, float penalty) {
     Logit x = vector.of[0];
 #pragma unroll
     for (int j = 1; j < kPerVector; ++j) x = j == place ? vector.of[j] : x;
-    float z = to_value(kDtype == kFloat32 ? __float_as_uint(x) : unsigned(x));
-    x = to_logit(repeat_penalty(z, penalty));
+    x = to_logit(repeat_penalty(value_of(x), penalty));
 #pragma unroll
     for (int j = 0; j < kPerVector; ++j) vector.of[j] = j == place ? x : vector.of[j];
   }
 }
 
-// Copies the logits, and penalises on the way. Each block takes a run of ids that starts where the
-// output is aligned, and marks the history's ids in that run in shared memory.
+// Copies the logits, and penalises on the way. Each block marks the history's ids that lie in its
+// run in shared memory.
 KERNEL penalize_once(const HistoryArgs args) {
-  constexpr int kInFlight = 4, kStride = kThreads * kPerVector;
   RowBlock place(args.blocks);
   long long index = place.index;
-  const Logit* logits = row_logits(args, index);
   Logit* output = static_cast<Logit*>(args.output) + index * args.vocab;
-  int lead = reinterpret_cast<unsigned long long>(output) % 16 / sizeof(Logit);
-  int first = place.block * args.run - lead, end = min(first + args.run, args.vocab);
-  bool aligned = is_aligned(logits - lead);
-  auto is_whole = [&](int id) { return id >= 0 && id + kPerVector <= end; };
-  Vector vectors[kInFlight];
-  auto load = [&](int start) {
-    bool all_whole = aligned;
-#pragma unroll
-    for (int u = 0; u < kInFlight; ++u) {
-      int id = start + u * kStride;
-      if (aligned && is_whole(id)) vectors[u].whole = load_streaming(logits + id);
-      all_whole &= is_whole(id) || id >= end;
-    }
-    if (all_whole) return;
-#pragma unroll
-    for (int u = 0; u < kInFlight; ++u) {
-      int id = start + u * kStride;
-      if (!(aligned && is_whole(id))) vectors[u].whole = load_unaligned(logits, max(end, 0), id);
-    }
-  };
-
+  Run run(row_logits(args, index), output, args.vocab, place.block, args.run);
   await_predecessor();
-  int start = first + threadIdx.x * kPerVector;
-  load(start);
+  run.load();
   Cell cell(args, kPenaltyColumn, index);
   cell.load();
   unsigned* bits = reinterpret_cast<unsigned*>(shared_memory + (kSharedBytes + 15) / 16 * 16);
-  mark_history<true>(args, index, args.history_width, first, end, bits);
+  mark_history<true>(args, index, args.history_width, run.first, run.end, bits);
   float penalty = __int_as_float(cell.value());
   if (!is_penalty(penalty)) penalty = NOT_A_NUMBER;
-  while (start < end) {
-#pragma unroll
-    for (int u = 0; u < kInFlight; ++u) {
-      int id = start + u * kStride;
-      if (id >= end) break;
-      unsigned bit = id - first;
-      penalize_vector(vectors[u], bits[bit / 32] >> bit % 32 & ((1 << kPerVector) - 1), penalty);
-      if (is_whole(id)) {
-        *reinterpret_cast<uint4*>(output + id) = vectors[u].whole;
-      } else {
-        store_part(output, end, id, vectors[u].whole);
-      }
-    }
-    load(start += kInFlight * kStride);
-  }
+  run.copy([&](Vector& vector, int id) {
+    unsigned bit = id - run.first;
+    penalize_vector(vector, bits[bit / 32] >> bit % 32 & ((1 << kPerVector) - 1), penalty);
+  });
 }

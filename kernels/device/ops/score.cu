@@ -1,6 +1,7 @@
 // The log-prob and the rank of a given token, and the best tokens, from one read of its row.
 
 #include "ops/operator.cuh"
+#include "ops/policy.cuh"
 
 constexpr unsigned kEachLogit = kPerWord == 2 ? 0x10001 : 1;
 
@@ -107,5 +108,10 @@ KERNEL score(const ScoreArgs args) {
     if (!(known && healthy)) log_prob = token.id < 0 ? 0 : NOT_A_NUMBER;
     static_cast<float*>(args.log_probs)[index] = log_prob;
     static_cast<long long*>(args.ranks)[index] = known && healthy ? before + 1 : 0;
+    if (!args.policies) return;
+    Source source = log_prob != log_prob ? kNoAnswer : !known || best == INF ? kFlat : kFilters;
+    float log_mass = source == kFilters ? logf(posted_mass()) : 0;
+    policy_of(args.policies, index) = {source,   token.id, best,     row.plan.scale,
+                                       log_mass, 0,        UNBOUNDED};
   }
 }

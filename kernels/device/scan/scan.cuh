@@ -70,8 +70,8 @@ INLINE void scan_unedited(const Logit* logits, ScanRange range, Batch batch, Det
 // One whole warp: summarises its share of a row after `edits` into `summaries`, and as it is stored
 // into `raw` unless that is null. Every lane also calls `visit(span, id)` on its stored spans.
 //
-// Edits leave work for the caller to share out, as `scan` does: spans in `Shared::gathering`,
-// without which some maxima are too low, and stale tiles in `Shared::tile_queue`. Those are queued
+// Edits leave work for the caller to share out, as `scan` does: spans without which some
+// maxima or masses are too low, and stale tiles in `Shared::tile_queue`. Those are queued
 // where they are few, or crowd in the warp's last batch as likely tokens do, and one warp would
 // hold up its block. `complete_plan` has cleared both counts.
 //
@@ -154,9 +154,16 @@ INLINE void scan(ScanRange range, const Batch& batch, Workspace* workspace) {
   if (raw & apart) scan_reference(range, workspace->reference);
   if (!(edits & ~kMaskLayers)) return;
   __syncthreads();
+  if (plan.detail == kMass) {
+    constexpr int kEach = 32 / kSetAside;  // the first warps have the stale tiles
 #pragma unroll 1
-  for (int i = threadIdx.x; i < min(sh.queued_spans, kMaxQueuedSpans); i += kThreads)
-    raise_by_span(row.logits, edits, sh.gathering.spans[i], workspace->sampled);
+    for (int i = (kWarps - 1 - warp()) * kEach; i < sh.queued_spans; i += kWarps * kEach)
+      add_set_aside(row.logits, edits, i, plan.scale, workspace->sampled);
+  } else {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < min(sh.queued_spans, kMaxQueuedSpans); i += kThreads)
+      raise_by_span(row.logits, edits, sh.gathering.spans[i], workspace->sampled);
+  }
 #pragma unroll 1
   for (int i = warp(); i < sh.queued_tiles; i += kWarps)
     summarize_edited(row.logits, edits, sh.tile_queue[i], plan.detail, plan.scale,

@@ -29,10 +29,10 @@ INLINE BatchIds batch_ids(int id) {
 }
 
 // One whole warp: joins `x` over each group of lanes.
-template <class T, class Join>
+template <int kLanes = kGroup, class T, class Join>
 INLINE T across_group(T x, Join join) {
 #pragma unroll
-  for (int distance = kGroup / 2; distance; distance /= 2) x = join(x, shuffle_xor(x, distance));
+  for (int distance = kLanes / 2; distance; distance /= 2) x = join(x, shuffle_xor(x, distance));
   return x;
 }
 
@@ -68,6 +68,13 @@ INLINE Maxima maxima_of(const Spans& batch) {
   return maxima;
 }
 
+// One whole warp: adds a term for each span of the lane's tile, in the order of `warp_sum`.
+INLINE float tile_sum(const float (&terms)[kAhead]) {
+  float sum = kAhead == 2 ? terms[0] + terms[1]
+                          : (terms[0] + terms[2 % kAhead]) + (terms[1] + terms[3 % kAhead]);
+  return across_group(sum, [](float a, float b) { return a + b; });
+}
+
 // One whole warp: records the tiles of a batch, and returns the summary of the lane's. A tile's
 // mass is relative to its own maximum, and a best id is stored as its bits.
 template <class Spans>
@@ -79,10 +86,7 @@ INLINE Summary summarize_batch(const Spans& batch, const Maxima& maxima, int id,
     float sums[kAhead];
 #pragma unroll
     for (int u = 0; u < kAhead; ++u) sums[u] = span_sum(weigh(unpack(batch.of[u]), softmax));
-    // In the order of `warp_sum`.
-    float sum = kAhead == 2 ? sums[0] + sums[1]
-                            : (sums[0] + sums[2 % kAhead]) + (sums[1] + sums[3 % kAhead]);
-    summary.mass = across_group(sum, [](float a, float b) { return a + b; });
+    summary.mass = tile_sum(sums);
   } else if (detail == kBestId) {
     auto best = batch.of[kAhead - 1];
     int first = id + (kAhead - 1) * kStep;
@@ -159,6 +163,59 @@ NOINLINE void summarize_edited(const Logit* logits, LayerBits edits, int tile, D
   if (lane() == 0) global(summaries)[tile] = summary;
 }
 
+// A sum needs every edit, but the edits of a real history touch few spans of most tiles. The scan
+// leaves up to `kSetAside` spans of a tile out, and the block adds those of all tiles at once.
+constexpr int kSetAside = 4;
+
+// Such tiles queue from the end of `Shared::tile_queue`, and `Shared::tiles` holds their spans.
+INLINE unsigned short& set_aside_tile(int i) { return shared().tile_queue[kMaxTiles - 1 - i]; }
+INLINE unsigned& set_aside_spans(int tile) {
+  return reinterpret_cast<unsigned*>(shared().tiles)[tile];
+}
+
+// One whole warp: sets the touched spans of the lane's tile aside, and makes them absent from the
+// batch. Returns false, and does neither, if they are too many or if the tile is `stale` anyway.
+INLINE bool set_aside(const Logit* logits, Batch& batch, const BatchIds& ids, LayerBits edits,
+                      unsigned touched, bool stale) {
+  unsigned spans = stale ? ~0u : 0;
+#pragma unroll
+  for (int u = 0; u < kAhead; ++u) spans |= (touched >> u & 1) << (u * kGroup + lane() % kGroup);
+  spans = across_group(spans, [](unsigned a, unsigned b) { return a | b; });
+  if (__popc(spans) > kSetAside) return false;
+  if (spans && lane() % kGroup == 0) {
+    int tile = set_aside_tile(reserve(shared().queued_spans, 1)) = ids.of[0] / kTile;
+    set_aside_spans(tile) = spans;
+  }
+  if (touched) prefetch_edits(edits, ids.of);
+#pragma unroll
+  for (int u = 0; u < kAhead; ++u) {
+    if (touched >> u & 1) prefetch(logits + ids.of[u]);
+#pragma unroll
+    for (int w = 0; w < kSpanWords; ++w)
+      batch.of[u].word[w] = touched >> u & 1 ? kAbsent : batch.of[u].word[w];
+  }
+  return true;
+}
+
+// One whole warp: adds their spans to the summaries of some tiles from the `first` that were set
+// aside. Each lane takes one span.
+NOINLINE void add_set_aside(const Logit* logits, LayerBits edits, int first, float scale,
+                            Summary* summaries) {
+  int i = first + lane() / kSetAside, count = shared().queued_spans;
+  int tile = set_aside_tile(min(i, count - 1));
+  unsigned spans = i < count ? set_aside_spans(tile) : 0;
+#pragma unroll
+  for (int j = 1; j < kSetAside; ++j) spans &= spans - (j <= lane() % kSetAside);
+  Summary rest = global(summaries)[tile];
+  Span span = {{-INF, -INF, -INF, -INF, -INF, -INF, -INF, -INF}};
+  if (spans) span = edited_span(logits, edits, tile * kTile + (__ffs(spans) - 1) * kSpan);
+  SoftmaxScale softmax(across_group<kSetAside>(max_nan(span_max(span), rest.top), max_nan), scale);
+  float mass = span_sum(weigh(span, softmax));
+  mass = across_group<kSetAside>(mass, [](float a, float b) { return a + b; });
+  if ((i < count) & (lane() % kSetAside == 0))
+    global(summaries)[tile] = {softmax.top, fmaf(rest.mass, softmax(rest.top), mass)};
+}
+
 // One whole warp: summarises a batch after `edits` as far as that is quick, and returns whether the
 // lane's tile is stale, so that it has to take the long way. `maxima` are those before any edit,
 // and are not needed beside masks or dense edits, which apply at once.
@@ -173,17 +230,19 @@ INLINE bool summarize_quickly(const Logit* logits, Batch batch, Maxima maxima, c
     summarize_batch(dense, maxima_of(dense), id, detail, scale, summaries);
     return reach.changed | reach.lowered;  // a dense edit may turn the order round
   }
-  bool sparse = edits & ~kMaskLayers, stale = reach.changed | (detail == kMass ? reach.lowered : 0);
+  bool sparse = edits & ~kMaskLayers, stale = reach.changed;
+  bool sets_aside = sparse && detail == kMass && any_lane(reach.lowered);
+  if (sets_aside) stale = !set_aside(logits, batch, ids, edits, reach.lowered, stale);
   if (sparse && all_lanes(stale)) return true;
   if (edits & kMaskLayers) {
 #pragma unroll
     for (int u = 0; u < kAhead; ++u) apply_mask(batch.of[u], banned >> 8 * u);
-    maxima = maxima_of(batch);
   }
+  if (edits & kMaskLayers || sets_aside) maxima = maxima_of(batch);
   if (sparse && detail == kNothing && !any_lane(stale))
     return summarize_untouched(logits, maxima, ids, edits, reach.lowered, summaries);
   Summary summary = summarize_batch(batch, maxima, id, detail, scale, summaries);
-  if (!sparse) return false;
+  if (!sparse || detail == kMass) return stale;
   unsigned at_top = spans_at_top(maxima, summary, id, detail);
   bool intact = in_group(ballot(at_top & ~reach.lowered));
   return stale | (!intact & (reach.lowered != 0));

@@ -10,6 +10,7 @@
 
 #include "select/rank.cuh"
 #include "select/raw_log_probs.cuh"
+#include "select/tally.cuh"
 
 NOINLINE RandomBits row_random(unsigned purpose, unsigned attempt = 0) {
   const Plan& plan = shared().row.plan;
@@ -82,6 +83,8 @@ INLINE void pick_candidate(int n, Weight weight, double fraction, bool below, Ta
   __syncthreads();
 }
 
+constexpr int kSortedQuickly = kThreads / 4;  // `rank_all_pairs` takes one round for these
+
 // Orders the first n candidates by id, for `draw_candidate`. A barrier must follow.
 INLINE void order_candidates(int n) {
   auto& candidates = shared().candidates;
@@ -108,6 +111,25 @@ INLINE Token draw_candidate(int kept, int n, float last_weight, double u) {
   pick_candidate(n, weight, u, false,
                  [&](int i, Fixed) { sh.drawn = candidates.token[candidates.by_id[i]]; });
   return sh.drawn;
+}
+
+// Draws from the kept set, at once if that is a short and whole shortlist.
+NOINLINE Token draw_last(double u) {
+  Shared& sh = shared();
+  if (!shortlist_is_whole() || sh.shortlist.size > kSortedQuickly) return draw_kept(u).token;
+  auto& candidates = sh.candidates;
+  int n = sh.shortlist.size;
+  __syncthreads();
+  if (int i = threadIdx.x; i < n) {
+    Token token = shortlisted(i, sh.kept);
+    bool clipped = (token.id == sh.kept.clipped_id) & (token.value > -INF);
+    candidates.token[i] = token;
+    candidates.weight[i] = clipped ? sh.kept.clipped_weight : view_softmax()(token.value);
+  }
+  __syncthreads();
+  order_candidates(n);
+  __syncthreads();
+  return draw_candidate(n, n, 0, u);
 }
 
 // Any thread: the weight of a span's tokens that rank before `token`.
@@ -193,15 +215,22 @@ NOINLINE bool weigh_less_before(Token token, float limit, float mass) {
 // the rule where that mass equals p but for the rounding of p.
 INLINE double top_p_share() { return shared().row.plan.top_p * (1 - 0x1p-23); }
 
-// The rejection attempts of top-p, given the first one's bits. The id is -1 if all fail.
+// The rejection attempts of top-p, given the first one's bits. The id is -1 if all fail. A given
+// token is the only attempt, so that it stays in the nucleus wherever a draw could have taken it.
 NOINLINE Token attempt_top_p(RandomBits bits) {
+  const Plan& plan = shared().row.plan;
 #pragma unroll 1
   for (int attempt = 1;; bits = row_random(kTopPAttempt, attempt++)) {
     Drawn drawn = draw_kept(uniform(bits.first));
+    if (plan.given >= 0) {
+      drawn.token.value = value_in_view(plan.given);
+      drawn.token.id = drawn.token.value > -INF ? plan.given : -1;
+      attempt = kAttempts, bits.second = 0;
+    }
     Token token = drawn.token;
     if (token.id < 0) break;
     float weight = view_softmax()(token.value), limit = top_p_share() * drawn.mass;
-    if (shared().row.plan.clipped) limit -= uniform(bits.second) * weight;
+    if (plan.clipped) limit -= uniform(bits.second) * weight;
     if (drawn.mass - weight < limit) return token;
     // All that ranks before the token lies in tiles that reach its value: often bound enough.
     float mass = mass_of_tiles(token.value);
@@ -256,12 +285,12 @@ INLINE Found cut_candidates(int n) {
 // stays in whatever the rounding.
 NOINLINE void keep_top_p(Token drawn) {
   Shared& sh = shared();
-  double mass = kept_mass(), target = top_p_share() * mass;
+  double mass = weigh_kept(), target = top_p_share() * mass;
   Cut cut = {{0, -1}};
   // Most nuclei are a few tokens. The tiles' maxima then hold most of their mass.
   if (!sh.view.shortlisted && mass_of_maxima() >= 0.7f * float(target)) {
     int n = max(gather_leaders(48), 0);
-    Found found = block_find(sh.candidates.weight, 1, n, 0, target, true);
+    Found found = find_by_weight(n, target);
     if (found.total >= target) {
       cut = {sh.candidates.token[found.index], float(target - found.before)};
       shortlist_candidates(n);
@@ -320,13 +349,16 @@ NOINLINE int gather_jointly() {
   return n;
 }
 
-// Narrows the kept set to the best k tokens, for any k.
-INLINE void keep_top_k() {
+// Narrows the kept set to the best k tokens, for any k. Unless a late filter may bring them back
+// into play, those that could never be drawn need no ranks: a mask may have made them all tie.
+INLINE void keep_top_k(bool late) {
   const Plan& plan = shared().row.plan;
   double mass = plan.joint ? kept_mass() : 0;
+  float& floor = shared().kept.floor;
+  if (!late) publish(floor, fmaxf(floor, view_softmax().least_drawable()));
   Token last = find_rank(plan.top_k);
   if (last.id >= 0) keep_through(last);
-  if (plan.joint) share_top_p(mass, kept_mass());
+  if (plan.joint) share_top_p(mass, weigh_kept());
 }
 
 // Narrows the kept set to the first n candidates.
@@ -368,7 +400,7 @@ NOINLINE Token choose_by_rejection() {
 
 // Beyond this k, the tiles' maxima mostly bound too many candidates, and a shortlist is quicker.
 INLINE bool fits_candidates(int top_k) {
-  return unsigned(top_k - 1) < (kShortlistSize ? 128 : kMaxCandidates);
+  return unsigned(top_k - 1) < (kShortlistSize ? kSortedQuickly : kMaxCandidates);
 }
 
 // `choose`, once the view is open, for a row that has filters.
@@ -384,19 +416,21 @@ NOINLINE Token choose_filtered() {
   } else if (tries_rejection(sh.row)) {
     return choose_by_rejection();
   } else {
-    if (plan.top_k) keep_top_k();
-    if (plan.top_p < 1) {
-      keep_top_p({0, -1});
-    } else if (!late && !plan.top_k) {  // only a floor, which mostly leaves a few tokens
-      if (int n = gather_leaders(0, {-INF, kIntMax}, kRoundTiles); n > 0) {
+    if (plan.top_k) keep_top_k(late);
+    // A floor mostly leaves a few tokens.
+    if (!plan.top_k && sh.kept.floor > -INF && (late || !(plan.top_p < 1))) {
+      int n = gather_leaders(0, {-INF, kIntMax}, kRoundTiles);
+      if (n > 0 && (late || plan.needs_final)) keep_candidates(n, 0);
+      if (n > 0 && !late) {
         order_candidates(n);
         __syncthreads();
         return draw_candidate(n, n, 0, uniform(sh.first_bits.first));
       }
     }
+    if (plan.top_p < 1) keep_top_p({0, -1});
   }
   if (late) filter_late();
-  return draw_kept(uniform(sh.first_bits.first)).token;
+  return draw_last(uniform(sh.first_bits.first));
 }
 
 // Any thread, between its scan and `choose`: the last warp has the least to scan, so it makes the

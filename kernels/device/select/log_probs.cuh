@@ -10,22 +10,21 @@ INLINE float score_certain(int only, int id, int wanted, const TopOutput& top) {
   return id == only ? 0 : -INF;
 }
 
-// Any thread.
-INLINE float value_in_view(int id) { return element(read_span(id & -kSpan), id % kSpan); }
-
 // Any thread, given the logarithm of the kept set's mass.
 INLINE float log_prob_in_view(Token token, float log_mass) {
   const Kept& kept = shared().kept;
   bool clipped = (token.id == kept.clipped_id) & (token.value > -INF);
-  return (clipped ? log2f(kept.clipped_weight) : view_softmax().exponent(token.value)) * kLn2 -
-         log_mass;
+  if (clipped) return fmaf(log2f(kept.clipped_weight), kLn2, -log_mass);
+  return view_softmax().log_prob(token.value, log_mass);
 }
 
-// Reports the best `wanted` tokens of the kept set, and returns the log-prob of `token` in it.
-INLINE float score_view(Token token, int wanted, TopOutput top) {
+// Reports the best `wanted` tokens of the kept set, and returns the log-prob of `token` in it. With
+// `sampled`, the view is the distribution of a draw.
+INLINE float score_view(Token token, int wanted, TopOutput top, bool sampled = false) {
   Shared& sh = shared();
   if (sh.view.top == INF) return score_certain(best_token().id, token.id, wanted, top);
-  post_mass();
+  float mass = sampled ? sampled_mass() : 0;
+  if (wanted | !sampled) post_mass();
   int n = 0;
   if (wanted && sh.view.narrowed) {
     // `measure` leaves the old maximum in a tile that has lost all its tokens.
@@ -35,10 +34,10 @@ INLINE float score_view(Token token, int wanted, TopOutput top) {
   }
   if (wanted) {
     n = gather_best(wanted);
-  } else {
+  } else if (!sampled) {
     __syncthreads();
   }
-  float log_mass = logf(posted_mass());
+  float log_mass = logf(sampled ? mass : posted_mass());
   auto log_prob = [&](Token t) { return log_prob_in_view(t, log_mass); };
   if (int i = threadIdx.x; i < n)
     top.put(i, sh.candidates.token[i].id, log_prob(sh.candidates.token[i]));
@@ -46,18 +45,25 @@ INLINE float score_view(Token token, int wanted, TopOutput top) {
   return log_prob(token);
 }
 
-// Reports what the raw search has found, and returns the raw log-prob of `id`.
-NOINLINE float score_searched(int id, TopOutput top) {
+// Any thread: the token that the row gains.
+INLINE int taken_id(int drawn) {
+  int given = shared().row.plan.given;
+  return given >= 0 ? given : drawn;
+}
+
+// Reports what the raw search has found, and returns the taken token with its raw log-prob.
+NOINLINE Token score_searched(int drawn, TopOutput top) {
   Shared& sh = shared();
+  int id = taken_id(drawn);
   float value = load_value(sh.row.reference, id), log_mass = logf(posted_mass());
   int wanted = sh.row.plan.logprobs;
   SoftmaxScale softmax(sh.raw.top, kUnitScale);
-  auto log_prob = [&](float z) { return softmax.exponent(z) * kLn2 - log_mass; };
+  auto log_prob = [&](float z) { return softmax.log_prob(z, log_mass); };
   rank_keys(sh.gathered, [&](int index, Key key, int rank) {
     if (rank < wanted) top.put(rank, id_of(key), log_prob(sh.candidates.value[index]));
   });
   top.clear_from(wanted);
-  return log_prob(value);
+  return {log_prob(value), id};
 }
 
 // Whether the row's log-probs are of another distribution than the one that it draws from.
@@ -77,53 +83,65 @@ INLINE Token open_unfiltered_view(int id, const Workspace* workspace) {
 }
 
 // `score_choice`, by a selection of its own.
-NOINLINE float score_afresh(Choice choice, const Workspace* workspace, TopOutput top) {
+NOINLINE Token score_afresh(Choice choice, const Workspace* workspace, TopOutput top) {
   const Plan& plan = shared().row.plan;
   Token token = choice.token;
-  if (scores_unfiltered(plan)) {
-    token = open_unfiltered_view(token.id, workspace);
+  int id = taken_id(token.id);
+  bool unfiltered = scores_unfiltered(plan);
+  if (unfiltered) {
+    token = open_unfiltered_view(id, workspace);
   } else if (choice.certain) {
-    return score_certain(token.id, token.id, plan.logprobs, top);
+    return {score_certain(token.id, id, plan.logprobs, top), id};
+  } else if (id != token.id) {
+    token = {value_in_view(id), id};
   }
-  return score_view(token, plan.logprobs, top);
+  return {score_view(token, plan.logprobs, top, !unfiltered), token.id};
 }
 
 // Defined in hooks.cuh, after the layers.
+INLINE void report_layers_draw(int only);
 INLINE void report_layers(Token token, int only, const TopOutput& top);
 
-// `score_choice`, for a row on which layers report too.
-NOINLINE float score_with_layers(Choice choice, const Workspace* workspace, TopOutput top) {
+// `score_choice`, for a row on which layers report too. They may have planned log-probs that the
+// request does not ask for.
+NOINLINE Token score_with_layers(Choice choice, const Workspace* workspace, TopOutput top) {
   const Shared& sh = shared();
-  int id = choice.token.id;
+  int only = choice.certain ? choice.token.id : -1;
+  report_layers_draw(only);
   bool searched = raw_search_succeeded();
-  float log_prob = searched ? score_searched(id, top) : score_afresh(choice, workspace, top);
+  Token scored =
+      searched ? score_searched(choice.token.id, top) : score_afresh(choice, workspace, top);
+  int id = scored.id;
   __syncthreads();
   if (searched) open_unfiltered_view(id, workspace);
   Token token = {NOT_A_NUMBER, id};
-  int only = id;
   if (scores_unfiltered(sh.row.plan) || !choice.certain) {
     token.value = value_in_view(id);
     only = sh.view.top == INF ? best_token().id : -1;
   }
   report_layers(token, only, top);
-  return log_prob;
+  return {sh.row.state.core.logprobs >= 0 ? scored.value : 0, id};
 }
 
-// Reports the log-probs that the plan asks for, and returns the chosen token's. Ends the view that
-// `choose` left.
-INLINE float score_choice(Choice choice, const Workspace* workspace, TopOutput top) {
-  if (shared().row.active & kReportLayers) return score_with_layers(choice, workspace, top);
+// Reports the log-probs that the plan asks for, and returns the taken token with its log-prob. Ends
+// the view that `choose` left. A kernel that passes `open_reports` serves layers that report.
+template <class OpenReports = Idle>
+INLINE Token score_choice(Choice choice, const Workspace* workspace, TopOutput top,
+                          OpenReports open_reports = {}) {
+  if (shared().row.active & kReportLayers)
+    return open_reports(), score_with_layers(choice, workspace, top);
   if (raw_search_succeeded()) return score_searched(choice.token.id, top);
   return score_afresh(choice, workspace, top);
 }
 
-// Writes the distribution that `choice` was drawn from; all zeros if there is no choice.
-NOINLINE void write_probs(Choice choice, int vocab, float* probs) {
+// Writes the distribution that `choice` was drawn from; all zeros if there is no choice. It returns
+// the choice, so that no caller has to spill it.
+NOINLINE Choice write_probs(Choice choice, int vocab, float* probs) {
   probs = global(probs);
   int only = choice.certain ? choice.token.id : -1;
 #pragma unroll 1
   for (int id = threadIdx.x; id < vocab; id += kThreads) probs[id] = id == only;
-  if (choice.certain || choice.token.id < 0) return;
+  if (choice.certain || choice.token.id < 0) return choice;
   float unit = 1 / kept_mass();
   SoftmaxScale softmax = view_softmax();
   visit_queued(0, queue_tiles(-INF), [&](const Span& span, int id) {
@@ -132,4 +150,5 @@ NOINLINE void write_probs(Choice choice, int vocab, float* probs) {
     for (int j = 0; j < kSpan; ++j)
       if (weights.z[j] > 0) probs[id + j] = weights.z[j] * unit;
   });
+  return choice;
 }

@@ -141,13 +141,25 @@ NOINLINE Cut find_cut(double target, bool by_mass, float floor, Ranking ranking 
 NOINLINE Token find_rank(int k) {
   if (k < kShortlistSize && !shared().view.shortlisted) make_shortlist(k, INF);
   Token last = cut_shortlist(k, false).token;
-  return last.id >= 0 ? last : find_cut(k, false, bound_rank(k)).token;
+  return last.id >= 0 ? last : find_cut(k, false, fmaxf(bound_rank(k), shared().kept.floor)).token;
+}
+
+// `gather_leaders` after it has failed. Mostly a mask or a flat row has made whole tiles tie, and
+// the first of those holds all the tokens that are still missing.
+NOINLINE int gather_among_ties(int k) {
+  Shared& sh = shared();
+  float least = INF;
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i)
+    if (float top = sh.tiles[own_tile(i)].top; top > -INF) least = fminf(least, top);
+  int n = gather_leaders(0, {block_min(least), kTile - 1}, kRoundTiles);
+  return n >= k ? n : gather_leaders(0, find_rank(k), kMaxTiles);
 }
 
 // Puts the best k <= kMaxCandidates kept tokens first among the candidates, and returns how many
 // there are.
 INLINE int gather_best(int k) {
   int n = gather_leaders(k);
-  if (n < 0) n = gather_leaders(0, find_rank(k), kMaxTiles);
+  if (n < 0) n = gather_among_ties(k);
   return max(min(n, k), 0);
 }

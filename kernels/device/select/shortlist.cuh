@@ -18,6 +18,8 @@ struct Cut {
   float rest;
 };
 
+static_assert(!kShortlistSize || kTableWidth / kSpan <= 1 << 16);
+
 constexpr float kFixedOne = 0x1p40f;  // the best token's weight in a histogram
 
 // Any thread: adds to a bin. Shared memory has no quick 64-bit atomics.
@@ -28,13 +30,28 @@ INLINE void add_to_bin(unsigned bin, Fixed amount) {
   if (high) atomicAdd(&histogram.high[bin], high);
 }
 
+// The last of the first n candidates whose predecessors weigh less than `target`.
+NOINLINE Found find_by_weight(int n, double target) {
+  Shared& sh = shared();
+  Fixed term =
+      threadIdx.x < n ? max(__float2ull_rn(sh.candidates.weight[threadIdx.x] * 0x1p53f), 1ull) : 0;
+  if (threadIdx.x == 0) sh.found = {-1};
+  with_prefix(term, n, [&](Prefix sums) {
+    Fixed point = min(Fixed(fmax(ceil(target * 0x1p53) - 1, 0.0)), sums.total - 1);
+    if (point - sums.before < term)
+      sh.found = {int(threadIdx.x), sums.before * 0x1p-53, 0, target, sums.total * 0x1p-53};
+    return 0;
+  });
+  return share_found();
+}
+
 // The cut among n gathered candidates, where `target` counts from the first of them.
 INLINE Cut cut_gathered(int n, double target, bool by_mass) {
   Shared& sh = shared();
   sort_candidates(n);
   if (n == 0) return {{-INF, -1}, 0};
   Found found = {int(fmin(target, double(n))) - 1, target - 1};
-  if (by_mass) found = block_find(sh.candidates.weight, 1, n, 0, target, true);
+  if (by_mass) found = find_by_weight(n, target);
   Cut cut = {sh.candidates.token[max(found.index, 0)], float(target - found.before)};
   __syncthreads();
   return cut;
@@ -45,7 +62,7 @@ INLINE Cut cut_gathered(int n, double target, bool by_mass) {
 INLINE float guess_floor(int count, float spare) {
   Shared& sh = shared();
   constexpr int kMerged = kBins / kThreads, kLast = kThreads - 1;
-  constexpr float kAim = kShortlistSize * 3 / 4;
+  constexpr float kAim = kShortlistSize * 4 / 5;
   int vocab = sh.row.vocab;
   if (vocab <= kShortlistSize) return -INF;
   Span span = read_span(threadIdx.x * (vocab / kSpan) / kThreads * kSpan);
@@ -53,10 +70,11 @@ INLINE float guess_floor(int count, float spare) {
   counts[threadIdx.x] = 0;
   __syncthreads();
   Binning binning = {sh.view.top, 0, -1};
+  float least = fmaxf(sh.kept.floor, -kFloatMax);
   int deepest = 0;  // most of a row may lie in the last bin, and would queue at its address
 #pragma unroll
   for (int j = 0; j < kSpan; ++j) {
-    int bin = span.z[j] > -INF ? binning.by_depth(span.z[j]) / kMerged : kThreads;
+    int bin = span.z[j] >= least ? binning.by_depth(span.z[j]) / kMerged : kThreads;
     deepest += bin == kLast;
     if (bin < kLast) atomicAdd(&counts[bin], 1u);
   }
@@ -94,14 +112,14 @@ NOINLINE void make_shortlist(int count, float spare) {
 #pragma unroll 1
   for (int i = threadIdx.x / kGroup; i < tiles; i += kRoundTiles) {
     queue_spans(sh.tile_queue[i], floor, [&](int place, int id) {
-      if (place < kShortlistSize) sh.shortlisted_spans[place] = id;
+      if (place < kShortlistSize) sh.shortlisted_spans[place] = unsigned(id) / kSpan;
     });
   }
   __syncthreads();
   int spans = sh.queued_spans;
 #pragma unroll 1
   for (int i = threadIdx.x; (i < spans) & (spans <= kShortlistSize); i += kThreads) {
-    int id = sh.shortlisted_spans[i], hits = 0;
+    int id = sh.shortlisted_spans[i] * kSpan, hits = 0;
     Span span = read_span(id);
 #pragma unroll
     for (int j = 0; j < kSpan; ++j) hits += span.z[j] >= floor;
@@ -132,8 +150,9 @@ INLINE void shortlist_candidates(int n) {
 }
 
 // Where the count or the mass of the kept tokens reaches `target`. The id is -1 if the view has no
-// shortlist, if the cut lies below its floor, or if too many tokens tie there.
-NOINLINE Cut cut_shortlist(double target, bool by_mass) {
+// shortlist, if the cut lies below its floor, or if too many tokens tie there. By distance, the
+// caller must check that no token below the floor would have come before the cut.
+NOINLINE Cut cut_shortlist(double target, bool by_mass, Ranking ranking = {}) {
   Shared& sh = shared();
   constexpr int kEach = kBins / kThreads;
   if (!kShortlistSize || !sh.view.shortlisted) return {{-INF, -1}, 0};
@@ -143,10 +162,10 @@ NOINLINE Cut cut_shortlist(double target, bool by_mass) {
   for (int i = 0; i < kEach; ++i)
     histogram.low[threadIdx.x * kEach + i] = histogram.high[threadIdx.x * kEach + i] = 0;
   __syncthreads();
-  Binning binning = {sh.view.top, 0, -1};
+  Binning binning = {ranking.best_score(), 0, -1};
   SoftmaxScale softmax = view_softmax();
   visit_shortlist([&](Token token) {
-    unsigned bin = binning.by_depth(token.value);
+    unsigned bin = binning.by_depth(ranking.score(token.value));
     if (!by_mass) return void(atomicAdd(&histogram.low[bin], 1u));
     float weight = token.id == sh.kept.clipped_id ? sh.kept.clipped_weight : softmax(token.value);
     add_to_bin(bin, __float2ull_rn(weight * kFixedOne));
@@ -177,10 +196,11 @@ NOINLINE Cut cut_shortlist(double target, bool by_mass) {
   int bin = sh.found.index;
   target -= sh.found.before;
   visit_shortlist([&](Token token) {
-    if (binning.by_depth(token.value) != bin) return;
+    float score = ranking.score(token.value);
+    if (binning.by_depth(score) != bin) return;
     int place = reserve(sh.gathered, 1);
     if (place >= kMaxCandidates) return;
-    sh.candidates.key[place] = key_of(token.value, token.id);
+    sh.candidates.key[place] = key_of(score, token.id);
     sh.candidates.value[place] = token.value;
   });
   __syncthreads();

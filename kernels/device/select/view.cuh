@@ -56,8 +56,8 @@ INLINE Token open_view(const Logit* logits, LayerBits edits, float scale, Detail
   Token best = own.best(detail, reinterpret_cast<Token*>(sh.partial));
   float top = best.value;
   if (threadIdx.x == kThreads - 1) {
-    sh.view = {logits, edits,           top,  scale, !edits && is_aligned(logits),
-               false,  detail == kMass, false};
+    sh.view = {logits, edits,           top,   scale, !edits && is_aligned(logits),
+               false,  detail == kMass, false, -1};
     sh.kept = {{-INF, kIntMax}, -1, 0, 0, -INF, {INF, 0}};
   }
   if (threadIdx.x < kCoarseBins) sh.coarse[threadIdx.x] = 0;
@@ -108,6 +108,9 @@ INLINE Span read_span(int id) {
                   : edited_span(view.logits, view.edits, id);
   return view.narrowed ? narrowed_span(span, id) : span;
 }
+
+// Any thread.
+NOINLINE float value_in_view(int id) { return element(read_span(id & -kSpan), id % kSpan); }
 
 // Any thread: the weights of a span of the view.
 INLINE Span kept_weights(const Span& span, int id, const SoftmaxScale& softmax) {
@@ -219,75 +222,96 @@ INLINE bool shortlist_is_whole() {
          sh.shortlist.floor <= fmaxf(fmaxf(sh.kept.floor, sh.kept.last.value), -kFloatMax);
 }
 
-// Deals the shortlist out to the threads, which call `visit(token)` for those that are kept, with
-// their values as the view shows them. No barrier.
+// Any thread: a token of the shortlist, with its value as the view shows it.
+INLINE Token shortlisted(int i, const Kept& kept) {
+  Token token = shared().shortlist.of[i];
+  bool within = ranks_within(token.value, token.id, kept.last);
+  if (token.id == kept.clipped_id) within = true, token.value = kept.clipped_value;
+  within &= (token.value >= kept.floor) & !ranks_within(token.value, token.id + 1, kept.first);
+  return {within ? token.value : -INF, token.id};
+}
+
+// Deals the shortlist out to the threads, which call `visit(token)` for those that are kept. No
+// barrier.
 template <class Visit>
 INLINE void visit_shortlist(Visit visit) {
-  const Shared& sh = shared();
-  Kept kept = sh.kept;
+  Kept kept = shared().kept;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < sh.shortlist.size; i += kThreads) {
-    Token token = sh.shortlist.of[i];
-    bool within = ranks_within(token.value, token.id, kept.last);
-    if (token.id == kept.clipped_id) within = true, token.value = kept.clipped_value;
-    within &= token.value >= fmaxf(kept.floor, -kFloatMax);
-    if (within & !ranks_within(token.value, token.id + 1, kept.first)) visit(token);
-  }
+  for (int i = threadIdx.x; i < shared().shortlist.size; i += kThreads)
+    if (Token token = shortlisted(i, kept); token.value > -INF) visit(token);
 }
 
 // `measure_tiles` from a whole shortlist. A tile's tokens are summed relative to its best one, in
 // integers, so their order does not matter.
 NOINLINE void measure_shortlist() {
   Shared& sh = shared();
-  constexpr int kNoKey = -kIntMax - 1;
   int* tops = reinterpret_cast<int*>(sh.histogram.high);
   unsigned* sums = sh.histogram.low;
   static_assert(!kShortlistSize || kOwn * kThreads <= kBins);
+  // Otherwise a tile that keeps any token keeps its best.
+  bool new_tops = (sh.kept.first.value < INF) | (sh.kept.clipped_id >= 0);
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) tops[own_tile(i) % kBins] = kNoKey, sums[own_tile(i) % kBins] = 0;
+  for (int i = 0; i < kOwn; ++i) {
+    tops[own_tile(i) % kBins] = order_key(new_tops ? -INF : sh.tiles[own_tile(i)].top);
+    sums[own_tile(i) % kBins] = 0;
+  }
   __syncthreads();
-  visit_shortlist([&](Token token) { atomicMax(&tops[token.id >> 8], order_key(token.value)); });
-  __syncthreads();
+  if (new_tops) {
+    visit_shortlist([&](Token token) { atomicMax(&tops[token.id >> 8], order_key(token.value)); });
+    __syncthreads();
+  }
   SoftmaxScale softmax = view_softmax();
   visit_shortlist([&](Token token) {
     float top = from_order_key(tops[token.id >> 8]);
     float share = SoftmaxScale(top, softmax.scale)(token.value);
-    if (token.id == sh.kept.clipped_id) share = fminf(sh.kept.clipped_weight / softmax(top), 1);
+    if (token.id == sh.kept.clipped_id)
+      share = fmaxf(fminf(sh.kept.clipped_weight / softmax(top), 1), 0x1p-23f);
     atomicAdd(&sums[token.id >> 8], unsigned(share * 0x1p23f + 0.5f));
   });
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
-    int key = tops[own_tile(i) % kBins];
+    unsigned sum = sums[own_tile(i) % kBins];
     Summary& tile = sh.tiles[own_tile(i)];
     tile.mass = -0.f;  // as in `queue_tiles`
-    if (key == kNoKey) continue;
-    tile.top = from_order_key(key);
-    tile.mass = sums[own_tile(i) % kBins] * 0x1p-23f * softmax(tile.top);
+    if (!sum) continue;
+    tile.top = from_order_key(tops[own_tile(i) % kBins]);
+    tile.mass = sum * 0x1p-23f * softmax(tile.top);
   }
   if (threadIdx.x == 0) sh.view.measured = true;
   __syncthreads();
 }
 
-NOINLINE void measure_tiles() {
+// A tile's mass gets the very bits that the scan would give it, had a mask removed the same tokens.
+// With `counts`, it also finds `View::size`.
+NOINLINE void measure_tiles(bool counts) {
   Shared& sh = shared();
   if (shortlist_is_whole()) return measure_shortlist();
   SoftmaxScale softmax = view_softmax();
-  int tiles = queue_tiles(-INF, true);
+  float least = softmax.least_drawable();
+  bool only_counts = sh.view.measured;
+  int tiles = queue_tiles(only_counts ? least : -INF, !only_counts);
+  int clipped_tile = sh.kept.clipped_id >> 8, count = 0;
   if (threadIdx.x == 0) sh.view.measured = true;
   visit_queued(0, tiles, [&](const Span& span, int id) {
-    Summary summary = {warp_max(span_max(span)),
-                       warp_sum(span_sum(kept_weights(span, id, softmax)))};
-    if (lane() == 0) sh.tiles[unsigned(id) / kTile] = summary;
+    float top = warp_max(span_max(span));
+    SoftmaxScale own(id >> 8 == clipped_tile ? softmax.top : top, softmax.scale);
+    float mass = warp_sum(span_sum(kept_weights(span, id, own))) * softmax(own.top);
+    if (lane() == 0) sh.tiles[unsigned(id) / kTile] = {top, mass};
+    if (!counts) return;
+#pragma unroll
+    for (int j = 0; j < kSpan; ++j) count += span.z[j] >= least;
   });
+  count = counts ? block_sum(count) : -1;
+  if (threadIdx.x == 0) sh.view.size = count;
   __syncthreads();
 }
 
 // Brings every tile's mass up to date with the kept set, and the maximum of each that has any. It
 // may overwrite the candidates.
 INLINE void measure() {
-  if (!shared().view.measured) measure_tiles();
+  if (!shared().view.measured) measure_tiles(shared().row.plan.needs_final);
 }
 
 // Any thread: the mass of its own tiles whose maximum is at least `floor`.

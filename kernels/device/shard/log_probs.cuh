@@ -54,8 +54,8 @@ INLINE float read_reports(const ShardArgs& args, const Progress& progress, Token
     mass += message.from(rank).mass * softmax(message.from(rank).top);
   float log_mass = logf(mass);
   auto log_prob = [&](Token t) {
-    float exponent = t.id == clipped_id ? log2f(progress.clipped) : softmax.exponent(t.value);
-    return exponent * kLn2 - log_mass;
+    if (t.id != clipped_id) return softmax.log_prob(t.value, log_mass);
+    return log2f(progress.clipped) * kLn2 - log_mass;
   };
   int n =
       wanted ? merge_best(message.tokens_from(0), message.stride, args.ranks, wanted, softmax) : 0;

@@ -1,29 +1,43 @@
 // Sums over the kept tokens of how far each lies below the best, for the filters that need the
 // entropy or the standard deviation. One pass serves both, to keep the code small.
 
-#include "select/view.cuh"
+#include "select/tally.cuh"
+
+// Any thread: -log2 of a token's weight, up to where weights end.
+INLINE float depth_of(const SoftmaxScale& softmax, float z) {
+  return fminf(-softmax.exponent(z), 128);
+}
 
 struct Depths {
   double total, mean, mean_square;
-};
 
-NOINLINE double block_total(double x) { return block_sum(x); }
+  // In nats, if they are weighted.
+  INLINE float entropy() const { return fmaxf(logf(total) + float(mean) * kLn2, 0); }
+};
 
 // The whole block. If `weighted`, a token counts as much as it weighs, and its depth is -log2 of
 // that weight, so the entropy in bits is log2(total) + mean. Otherwise every token counts once, and
 // its depth is the difference of the values: a double, since a model may stand for "never" with a
 // finite logit whose square no float holds.
 NOINLINE Depths measure_depths(bool weighted) {
-  constexpr float kDeepest = 128;  // weights end here
   SoftmaxScale softmax = view_softmax();
   double total = 0, sum = 0, squares = 0;
-  visit_queued(0, queue_tiles(-INF), [&](const Span& span, int) {
+  bool listed = weighted && shortlist_is_whole();
+  if (listed) {
+    visit_shortlist([&](Token token) {
+      float depth = depth_of(softmax, token.value), weight = exp2_fast(-depth);
+      total += fixed_term(weight), sum += fixed_term(weight * depth);
+      squares += fixed_term(weight * depth * depth);
+    });
+  }
+  float floor = weighted ? softmax.least_drawable() : -INF;
+  visit_queued(0, listed ? 0 : queue_tiles(floor), [&](const Span& span, int) {
     float span_total = 0;
     if (weighted) {
       float span_sum = 0, span_squares = 0;
 #pragma unroll
       for (int j = 0; j < kSpan; ++j) {
-        float depth = fminf(-softmax.exponent(span.z[j]), kDeepest), weight = exp2_fast(-depth);
+        float depth = depth_of(softmax, span.z[j]), weight = exp2_fast(-depth);
         float product = weight * depth;
         span_total += weight, span_sum += product, span_squares += product * depth;
       }

@@ -1,6 +1,5 @@
 // A temperature as a filter: it removes no token, and changes the scale of the view.
 
-#include "layers/common/cutoff.cuh"
 #include "layers/common/depths.cuh"
 
 // The whole block: applies least + range * (entropy / the most that it could be) ^ exponent.
