@@ -57,6 +57,9 @@ class Requests:
         if self._unavoidable:
             names = " and ".join(self._unavoidable)
             raise ValueError(f"params cannot go with a manager whose config sets {names}")
+        for name in ("logprob_ids", "return_rank", "return_entropy", "return_kept"):
+            if getattr(params, name):
+                raise ValueError(f"continuous batching cannot honour params.{name}")
         if params.logprobs or (params.logprobs == 0 and not self._logprobs):
             raise ValueError(
                 "continuous batching returns only the token's own log-prob, for params.logprobs=0 "

@@ -52,12 +52,12 @@ def build(
 ) -> DynamicDecodeLayer:
     # Powers of two, so that calls of growing size seldom build and compile again.
     sizes: dict[str, Any] = {name: 1 << (n - 1).bit_length() for name, n in needs.items()}
+    sizes.setdefault("max_logprobs", 0)
     with torch.inference_mode(False):  # a later call may run outside that mode
         return DynamicDecodeLayer(
             vocab_size=vocab,
             device=device,
             layers=layers,
-            max_logprobs=0,
             max_draft_tokens=0,
             prompt_placeholders=True,
             **sizes,
@@ -71,10 +71,11 @@ def take(
     params: Sequence[SamplingParams],
     length: int,
     layers: Sequence[LayerFactory],
+    more: Mapping[str, int] | None = None,
 ) -> DynamicDecodeLayer:
     """A decoder for these requests, of up to `length` tokens. No other call has it meanwhile."""
     rows, vocab = shape
-    needs = {"max_batch_size": rows, "max_seq_len": length + 1, **needs_of(params)}
+    needs = {"max_batch_size": rows, "max_seq_len": length + 1, **needs_of(params), **(more or {})}
     kept, its_layers = _idle.pop(model, (None, ()))
     if (
         kept is not None

@@ -254,7 +254,7 @@ def _never_served(model: Any) -> str | None:
 def install(model: Model) -> Model:
     """Make this library the sampler of `model.generate` and of its continuous batching.
 
-    `generate` then also takes `params`, `seed` and `layers`, as `decoding.hf.generate` does. What
+    `generate` then also takes the arguments that `decoding.hf.generate` adds, such as `seed`. What
     cannot be served goes to transformers' own sampler, and the logger `decoding.hf` says so once.
     `model` may be wrapped, as by PEFT or `torch.compile`. It is changed in place, and returned.
     """

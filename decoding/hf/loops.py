@@ -10,6 +10,7 @@ from torch import Tensor
 from decoding.hf import beams
 from decoding.hf.call import Call, Loop, locals_of_generate, other_mode, own_loop, read_call
 from decoding.hf.decoder_cache import LONGEST
+from decoding.hf.reports import Reports
 from decoding.hf.rows import Rows, check_seeds, rows_of
 from decoding.hf.sampling import Sampling, max_length_of
 from decoding.hf.settings import check_params
@@ -23,6 +24,7 @@ class Extras(NamedTuple):
     params: Any = None
     seed: Any = None
     layers: Any = ()
+    max_kept: Any = None
 
     def names(self, draws: bool = True) -> str:
         """Those that were passed and matter. A seed does only if something `draws`."""
@@ -30,6 +32,7 @@ class Extras(NamedTuple):
             "params": self.params is not None,
             "seed": self.seed is not None and draws,
             "layers": bool(self.layers),
+            "max_kept": self.max_kept is not None,
         }
         return " and ".join(name for name in given if given[name])
 
@@ -54,13 +57,14 @@ def run(
         raise TypeError(f"layers must be a list of classes, not {extras.layers!r}")
     params = None if extras.params is None else check_params(call, extras.params, rows.prompts)
     seeds = check_seeds(extras.seed, params, rows.prompts)
+    reports = Reports(params or (), extras.max_kept)
     prefix = "decoder_" if call.model.config.is_encoder_decoder else ""
     mask = model_kwargs.get(f"{prefix}attention_mask")
     if (call.config.num_beams or 1) > 1:
         if params is not None:
             raise ValueError("decoding.hf cannot honour params with num_beams; pass num_beams=1")
         return beams.BeamSearch(call, input_ids, extras.layers).run(model_kwargs, mask)
-    sampling = Sampling(call, input_ids, rows, params, seeds, extras.layers, mask)
+    sampling = Sampling(call, input_ids, rows, params, seeds, extras.layers, mask, reports)
     return sampling.run(loop, model_kwargs)
 
 
@@ -74,6 +78,7 @@ def generate(
     params: SamplingParams | Sequence[SamplingParams] | None = None,
     seed: int | Sequence[int] | Tensor | None = None,
     layers: Sequence[LayerFactory] = (),
+    max_kept: int | None = None,
     **model_kwargs: Any,
 ) -> Any:
     """Use as `model.generate(..., custom_generate=decoding.hf.generate)`.
@@ -84,6 +89,7 @@ def generate(
         params: One for all prompts or one each, in place of the config's sampling settings.
         seed: One for the whole batch, or one for each prompt.
         layers: Your own layers, as for `DynamicDecodeLayer`.
+        max_kept: The most tokens of a set that `params.return_kept` lists.
     """
     # Only the stack has the call's streamer and its assistant.
     given, config = locals_of_generate(logits_processor), generation_config
@@ -102,7 +108,10 @@ def generate(
     if problem := problem or too_long(call):
         raise ValueError(f"decoding.hf.generate cannot honour {problem}")
 
-    extras, loop = Extras(params, seed, layers), functools.partial(model._sample, **loop_arguments)
+    extras, loop = (
+        Extras(params, seed, layers, max_kept),
+        functools.partial(model._sample, **loop_arguments),
+    )
     cls = own_loop(model)
     if cls and cls.__module__.startswith("transformers.models.") and config.num_beams == 1:
         what = f"{type(model).__name__}, which draws in a loop of its own"

@@ -14,6 +14,7 @@ from decoding.hf import decoder_cache as decoders
 from decoding.hf import scores as reported
 from decoding.hf import settings
 from decoding.hf.call import Call, Loop
+from decoding.hf.reports import Reports
 from decoding.hf.rows import Rows, per_row
 from decoding.layers.base import LayerFactory
 from decoding.params import SamplingParams
@@ -80,7 +81,9 @@ class Sampling:
         seeds: list[int] | None,
         layers: Sequence[LayerFactory],
         mask: Tensor | None,
+        reports: Reports,
     ) -> None:
+        self._reports = reports
         self._call, self._input_ids, self._rows, self._mask = call, input_ids, rows, mask
         self._params, self._seeds, self._layers = params, seeds, layers
         config = call.config
@@ -131,12 +134,16 @@ class Sampling:
         refuse_failed(self._decoder, self._result.finish_reasons, "sequences")
         self._decoder.release(list(range(len(self._slots))))
         decoders.give_back(call.model, self._decoder, self._layers)
-        if self._scores is None:
+        if not config.return_dict_in_generate:
             return output
-        steps = len(self._scores)
+        steps = None
         if output.sequences.dim() == 2:  # the usual loop may run a step ahead
             steps = output.sequences.shape[1] - self._input_ids.shape[1]
-        return type(output)(**output, scores=self._scores[:steps])
+        if self._scores is not None:
+            output = type(output)(**output, scores=self._scores[:steps])
+        for name, values in self._reports.stacked(steps).items():
+            output[name] = values
+        return output
 
     def _set_up(self, division: settings.Division, vocab: int) -> None:
         """Give the rows to a decoder, from the one that has served them so far, if any."""
@@ -148,7 +155,9 @@ class Sampling:
         if self._result is not None:
             outputs = self._decoder.outputs(slots)
         model, shape, device = self._call.model, (len(slots), vocab), self._slots.device
-        decoder = decoders.take(model, shape, device, params, self.max_length, self._layers)
+        decoder = decoders.take(
+            model, shape, device, params, self.max_length, self._layers, self._reports.needs(vocab)
+        )
         prompts = None
         if self._input_ids.dim() == 2:  # not frames of several codebooks
             mask = self._mask if division.without_padding else None
@@ -199,6 +208,7 @@ class Sampling:
         result = self._result = self._decoder.forward(
             logits, self._slots, return_probs=self._scores is not None, out=self._result
         )
+        self._reports.add(result)
         if self._scores is not None:
             self._scores += (self._scores_of(input_ids, scores, edited, result),)
         chosen = torch.zeros(logits.shape, dtype=torch.uint8, device=logits.device)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from decoding.capacity import Capacity
 from decoding.hf.call import Call
+from decoding.hf.reports import asked_for
 from decoding.params import SamplingParams
 
 FILTERS = {
@@ -145,8 +146,6 @@ def list_params(params: Any, prompts: int) -> list[SamplingParams]:
             raise TypeError(f"params must hold SamplingParams, not {type(item).__name__}")
         if item.max_tokens == 0:
             raise ValueError("params.max_tokens=0 cannot be served: transformers adds one at least")
-        if item.logprob_ids or item.return_rank:
-            raise ValueError("transformers cannot return params.logprob_ids or params.return_rank")
         for name in _BEAM_FIELDS:
             if getattr(item, name) != SamplingParams.model_fields[name].default:
                 raise ValueError(f"params.{name} has no effect; use generate's arguments for beams")
@@ -172,8 +171,11 @@ def refuse_clashes(arguments: Mapping[str, Any], params: Sequence[SamplingParams
 def check_params(call: Call, params: Any, prompts: int) -> list[SamplingParams]:
     """The caller's `params` as a list, if nothing in them or in the call would be ignored."""
     each = list_params(params, prompts)
-    if any(item.logprobs is not None for item in each):
-        raise ValueError("generate cannot return params.logprobs; pass output_scores=True")
+    if (names := asked_for(each)) and not call.config.return_dict_in_generate:
+        raise ValueError(
+            f"params.logprobs, return_entropy and return_kept need return_dict_in_generate=True, "
+            f"whose result then has {', '.join(names)}"
+        )
     refuse_clashes(call.arguments, each)
     if call.config.watermarking_config is not None:
         raise ValueError("watermarking_config acts after the filters, so it cannot go with params")
