@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from decoding.bench.report import LIMIT, Figure
-from decoding.bench.samplers import SAMPLERS
+from decoding.bench.samplers import OURS, PEERS_HAVE, SAMPLERS
 from decoding.bench.timing import WallClock
-from decoding.bench.workloads import WORKLOADS, Inputs, Problem
+from decoding.bench.workloads import WORKLOADS, Inputs, Problem, Workload
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,14 @@ def timed(name: str, series: str, batch: int, microseconds: Callable[[], float])
     return Case(name, lambda: Figure(value=microseconds()), batch, series)
 
 
+def serves(sampler: str, workload: Workload) -> bool:
+    """Whether a sampler has all that a workload asks for. FlashInfer has no greedy search."""
+    if sampler == "flashinfer" and not any(p.temperature for p in workload.requests):
+        return False
+    used = {name for p in workload.requests for name in p.model_dump(exclude_defaults=True)}
+    return sampler == OURS or used <= PEERS_HAVE
+
+
 def steps(bench: Bench) -> Iterator[Case]:
     """Every workload at every batch size, by every sampler, beside the memory limit."""
     for batch in bench.batches:
@@ -80,6 +88,6 @@ def steps(bench: Bench) -> Iterator[Case]:
     for workload in bench.workloads:
         for batch in bench.batches:
             if batch >= len(WORKLOADS[workload].requests):
-                for sampler in bench.samplers:
+                for sampler in (x for x in bench.samplers if serves(x, WORKLOADS[workload])):
                     step = functools.partial(bench.step_us, bench.problem(workload, batch), sampler)
                     yield timed(workload, sampler, batch, step)

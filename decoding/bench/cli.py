@@ -17,8 +17,10 @@ from pathlib import Path
 import torch
 
 from decoding.bench.cases import Bench, Case, Suite, steps
+from decoding.bench.recording import DEFAULT_MODEL, Recording, record
 from decoding.bench.report import Record, Report, draw_chart, read_report, tables
 from decoding.bench.samplers import SAMPLERS, default_samplers
+from decoding.bench.suites.deployed import deployed
 from decoding.bench.suites.drafts_and_beams import beams, speculative
 from decoding.bench.suites.forks import forks
 from decoding.bench.suites.generate import generate
@@ -27,11 +29,14 @@ from decoding.bench.suites.limits import limits
 from decoding.bench.suites.operators import operators
 from decoding.bench.suites.portable import portable
 from decoding.bench.suites.shards import shards
+from decoding.bench.suites.training import training
 from decoding.bench.timing import GraphClock, WallClock
 from decoding.bench.workloads import EVERYDAY, WORKLOADS, Inputs, read_history, read_logits
 
 _SUITES: dict[str, Suite] = {
     "steps": steps,
+    "deployed": deployed,
+    "training": training,
     "limits": limits,
     "layers": layers,
     "operators": operators,
@@ -62,6 +67,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch", type=int, nargs="+", help="default: 1 8 64 256 1024 on a GPU, else 1 32")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--logits", type=Path, metavar="FILE", help="a saved [rows, vocab] tensor; default: Zipf")
+    add(
+        "--model",
+        help=f"record its logits, and save them to --logits; for deployed: {DEFAULT_MODEL}",
+    )
     add("--history", type=Path, metavar="FILE", help="100,000 token ids of text, as .pt or text")
     add("--warm-l2", action="store_true", help="let small batches' logits stay in the GPU's cache")
     add("--json", type=Path, default="bench.json", metavar="FILE", help="default: %(default)s")
@@ -82,10 +91,24 @@ def _clock(name: str, warm_l2: bool, stack: contextlib.ExitStack) -> WallClock:
     return GraphClock(device, warm_l2)
 
 
+def _recording(args: argparse.Namespace) -> Recording | None:
+    if args.logits and not args.model:
+        return read_logits(args.logits)
+    if args.logits and args.logits.exists():
+        raise ValueError(f"{args.logits} exists; leave out --model to use it")
+    if not (args.model or "deployed" in args.suite):
+        return None
+    args.model = args.model or DEFAULT_MODEL
+    recording = record(args.model)
+    if args.logits:
+        torch.save(recording._asdict(), args.logits)
+    return recording
+
+
 def _bench(args: argparse.Namespace, stack: contextlib.ExitStack) -> Bench:
     if args.vocab < 64 or min(args.batch or [1]) < 1:
         raise ValueError("--vocab must be at least 64, and every --batch at least 1")
-    recorded = args.logits and read_logits(args.logits)
+    recorded = _recording(args)
     text = args.history and read_history(args.history, args.vocab)
     clock = _clock(args.device, args.warm_l2, stack)
     batches = [1, 8, 64, 256, 1024] if clock.device.type == "cuda" else [1, 32]
@@ -114,7 +137,7 @@ def _empty_report(args: argparse.Namespace, argv: list[str], bench: Bench) -> Re
         method=bench.clock.method,
         vocab=args.vocab,
         dtype=args.dtype,
-        logits="recorded logits" if args.logits else "Zipf logits",
+        logits="recorded logits" if args.logits or args.model else "Zipf logits",
         history="recorded text" if args.history else "Zipf ids",
         versions=versions,
     )
@@ -151,12 +174,12 @@ def _measure(args: argparse.Namespace, argv: list[str]) -> Report:
         stack.callback(gc.unfreeze)
         for case in _with_progress(cases):
             gc.collect()  # frees the last case's decoder
-            record = _blank(case)
+            outcome = _blank(case)
             try:
-                record.figure = case.measure()
+                outcome.figure = case.measure()
             except Exception as error:  # such as a baseline that runs out of memory
-                record.error = f"{type(error).__name__}: {error!s:.500}"
-            report.records.append(record)
+                outcome.error = f"{type(error).__name__}: {error!s:.500}"
+            report.records.append(outcome)
             # Saved as it grows, so that an interrupted run loses nothing.
             args.json.write_text(report.model_dump_json(indent=1, exclude_none=True), "utf-8")
     return report
@@ -189,4 +212,4 @@ def main(argv: list[str] | None = None) -> int:
         parser.exit(2, f"error: {error}\n")
     except re.error as error:
         parser.exit(2, f"error: --only {args.only!r} is not a regular expression: {error}\n")
-    return int(any(record.error for record in report.records))
+    return int(any(each.error for each in report.records))

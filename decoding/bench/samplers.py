@@ -16,6 +16,9 @@ from decoding.bench.workloads import WORKLOADS, Problem
 from decoding.params import SamplingParams
 
 OURS = "decoding"
+PEERS_HAVE = {"temperature", "top_k", "top_p", "min_p", "logprobs"} | {
+    f"{kind}_penalty" for kind in ("repetition", "presence", "frequency")
+}
 
 
 @dataclass(frozen=True)
@@ -148,6 +151,9 @@ def _flashinfer(params: SamplingParams, history: Tensor) -> Draw:
                 logits / params.temperature, params.top_k, params.top_p, **random
             )
         probs = sampling.softmax(logits.contiguous(), params.temperature)
+        if params.top_p < 1 and params.min_p:
+            probs = probs * (probs >= params.min_p * probs.amax(1, keepdim=True))
+            probs /= probs.sum(1, keepdim=True)
         if params.top_p < 1:
             return sampling.top_p_sampling_from_probs(probs, params.top_p, **random)
         if params.min_p:

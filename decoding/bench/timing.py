@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from decoding.bench.samplers import Step
 
@@ -67,11 +66,14 @@ class WallClock:
     def bytes_per_second(self) -> float:
         """The memory traffic, read and written, of a copy far larger than any cache."""
         source = torch.rand(self.copy_bytes // 4, device=self.device)
-        copy = Step(torch.empty_like(source).copy_)
-        return 2 * self.copy_bytes / self._eager_us(copy, source) * 1e6
+        target = torch.empty_like(source)
+        return 2 * self.copy_bytes / self.eager_us(lambda: target.copy_(source)) * 1e6
 
-    def _eager_us(self, step: Step, buffer: Tensor) -> float:
-        return self.step_us(step, [buffer])
+    def eager_us(
+        self, run: Callable[[], object], reset: Callable[[], object] = lambda: None
+    ) -> float:
+        """The device's time for a call that is not captured."""
+        return self.step_us(Step(lambda _: run(), reset), [None])
 
 
 class GraphClock(WallClock):
@@ -101,13 +103,20 @@ class GraphClock(WallClock):
         step.check(result)
         return microseconds
 
-    def _eager_us(self, step: Step, buffer: Tensor) -> float:
-        return median(lambda: self._events_us(lambda: step.run(buffer)), 0.03)
+    def eager_us(
+        self, run: Callable[[], object], reset: Callable[[], object] = lambda: None
+    ) -> float:
+        def once() -> float:
+            reset()
+            return self._events_us(run, 8_000_000)
 
-    def _events_us(self, launch: Callable[[], object]) -> float:
+        once()
+        return median(once, 0.05)
+
+    def _events_us(self, launch: Callable[[], object], cycles: int = 2_000_000) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         self._evictor.sum()
-        torch.cuda._sleep(200_000)  # cycles in which the host queues all that is to be timed
+        torch.cuda._sleep(cycles)  # meanwhile the host queues all that is to be timed
         start.record()
         launch()
         end.record()

@@ -3,13 +3,14 @@
 import pickle
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from decoding.bench.recording import Recording
 from decoding.params import SamplingParams
 
 # "recorded" stands for the rows of --logits, and for Zipf rows without that flag.
@@ -59,7 +60,37 @@ AWKWARD = {
     "topp_sampled": Workload((SamplingParams(top_p=0.9, logprobs=0, logprobs_mode="sampled"),)),
     "topp_equal": Workload((_REQUESTS["topp"],), "equal"),
 }
-WORKLOADS = EVERYDAY | AWKWARD
+_SAMPLED: dict[str, Any] = {"logprobs": 0, "logprobs_mode": "sampled"}
+# What model cards, chat clients and RL trainers ask for.
+_PRESETS = {
+    "greedy": _REQUESTS["greedy"],
+    "plain": SamplingParams(),
+    "nucleus": SamplingParams(temperature=0.6, top_p=0.9),
+    "nucleus_hot": SamplingParams(top_p=0.95),
+    "thinking": SamplingParams(temperature=0.6, top_k=20, top_p=0.95),
+    "presence": SamplingParams(temperature=0.7, top_k=20, top_p=0.8, presence_penalty=1.5),
+    "greedy_penalty": SamplingParams(temperature=0, repetition_penalty=1.1),
+    "plain_penalty": SamplingParams(temperature=0.7, frequency_penalty=0.3),
+    "nucleus_penalty": SamplingParams(temperature=0.7, top_p=0.9, repetition_penalty=1.1),
+    "nucleus_minp": SamplingParams(top_p=0.95, min_p=0.05),
+    "local": SamplingParams(
+        temperature=0.8, top_k=40, top_p=0.95, min_p=0.05, min_p_last=True, repetition_penalty=1.1
+    ),
+    "roleplay": SamplingParams(min_p=0.02, dry_multiplier=0.8, xtc_probability=0.5),
+    "wide_k": SamplingParams(top_k=1000, top_p=0.95),
+    "rollout": SamplingParams(logprobs=0),
+    "rollout_nucleus": SamplingParams(top_p=0.95, **_SAMPLED),
+    "greedy_top20": SamplingParams(temperature=0, logprobs=20),
+    "nucleus_top20": SamplingParams(temperature=0.8, top_p=0.95, logprobs=20),
+    "chat": _REQUESTS["chat"],
+}
+DEPLOYED = {name: Workload((request,)) for name, request in _PRESETS.items()} | {
+    "traffic": Workload(tuple(_PRESETS.values())),
+    "rollout_entropy": Workload((SamplingParams(top_p=0.95, return_entropy=True, **_SAMPLED),)),
+    "rollout_kept": Workload((SamplingParams(top_p=0.95, return_kept=True, **_SAMPLED),)),
+    "typical": Workload((SamplingParams(typical_p=0.9),)),
+}
+WORKLOADS = EVERYDAY | AWKWARD | DEPLOYED
 
 
 @dataclass(frozen=True)
@@ -87,9 +118,12 @@ class Problem:
 class Inputs:
     """Makes the tensors of a problem: the same ones for every sampler, and on every run."""
 
-    def __init__(self, device: torch.device, recorded: Tensor | None, text: Tensor | None) -> None:
+    def __init__(
+        self, device: torch.device, recorded: Recording | None, text: Tensor | None
+    ) -> None:
         self._device = device
-        self._recorded = None if recorded is None else recorded.to(device)
+        self._recorded = None if recorded is None else recorded.logits.to(device)
+        self._histories = None if recorded is None else recorded.history
         self._text = None if text is None else text.to(device)
         self._random = torch.Generator(device)
         self._rows: dict[tuple[Rows, int], Tensor] = {}
@@ -102,6 +136,13 @@ class Inputs:
         self._random.manual_seed(1)
         rows = rows.to(problem.dtype)
         return [rows[picks] for picks in self._integers(len(rows), count, problem.batch)]
+
+    def rows_with_histories(self, problem: Problem) -> tuple[Tensor, Tensor]:
+        """The distinct rows, and the text before each. Unless recorded, that is unrelated."""
+        rows = self._distinct_rows("recorded", problem.vocab).to(problem.dtype)
+        if self._histories is None:
+            return rows, self.history(replace(problem, batch=len(rows), text=True), rows)
+        return rows, self._histories.to(self._device).long() % problem.vocab
 
     def history(self, problem: Problem, logits: Tensor) -> Tensor:
         """int64 `[batch, history]`."""
@@ -162,19 +203,25 @@ class Inputs:
         return torch.randint(end, shape, device=self._device, generator=self._random)
 
 
-def _load_tensor(path: Path) -> Tensor:
+def _load(path: Path) -> Any:
     try:
-        tensor = torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
         raise ValueError(f"{path} is not a tensor saved by torch.save") from error
-    if not isinstance(tensor, Tensor):
-        raise ValueError(f"{path} holds a {type(tensor).__name__}, not a tensor")
-    return tensor.detach()
 
 
-def read_logits(path: Path) -> Tensor:
-    """Read a model's logits, saved by `torch.save` as `[rows, vocabulary]`."""
-    rows = _load_tensor(path)
+def _tensor(loaded: Any, path: Path) -> Tensor:
+    if not isinstance(loaded, Tensor):
+        raise ValueError(f"{path} holds a {type(loaded).__name__}, not a tensor")
+    return loaded.detach()
+
+
+def read_logits(path: Path) -> Recording:
+    """Read what `torch.save` has made of logits `[rows, vocabulary]`, or of a recording."""
+    fields = loaded if isinstance(loaded := _load(path), dict) else {"logits": loaded}
+    if "logits" not in fields:
+        raise ValueError(f"{path} holds a dict without the key 'logits'")
+    rows, history = _tensor(fields["logits"], path), fields.get("history")
     if rows.dim() != 2 or not rows.is_floating_point() or len(rows) < 1 or rows.shape[1] < 2:
         raise ValueError(
             f"{path} must hold floating-point logits of shape [rows, vocabulary], "
@@ -182,13 +229,15 @@ def read_logits(path: Path) -> Tensor:
         )
     if rows.isnan().any():
         raise ValueError(f"{path} holds NaN logits")
-    return rows
+    if history is not None and (_tensor(history, path).dim() != 2 or len(history) != len(rows)):
+        raise ValueError(f"the history in {path} must have a row of ids for each row of logits")
+    return Recording(rows, history)
 
 
 def read_history(path: Path, vocab: int) -> Tensor:
     """Read token ids: a `.pt` tensor, a JSON list, or numbers between commas or white space."""
     if path.suffix == ".pt":
-        ids = _load_tensor(path).flatten()
+        ids = _tensor(_load(path), path).flatten()
         if ids.is_floating_point():
             raise ValueError(f"{path} must hold integer token ids, not {ids.dtype}")
     else:

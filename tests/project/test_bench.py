@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from decoding import DynamicDecodeLayer, bench
+from decoding.bench.recording import Recording
 from decoding.bench.report import read_report
 from decoding.bench.samplers import OURS, SAMPLERS, Step
 from decoding.bench.timing import WallClock
-from decoding.bench.workloads import EVERYDAY, Inputs, Problem, read_history
+from decoding.bench.workloads import DEPLOYED, EVERYDAY, Inputs, Problem, read_history, read_logits
+from tests.support.examples import MODEL
 
 CPU = torch.device("cpu")
 
@@ -83,6 +85,23 @@ def test_torch_suite_times_the_back_end_beside_a_sort(run, where):
     assert len(ratios) == (2 if where == "cpu" else 4) and min(ratios) > 0
 
 
+@pytest.mark.model
+def test_the_deployed_suite_records_logits_that_a_later_run_reads(run, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    monkeypatch.setattr("decoding.bench.recording._TEXTS", 1)
+    monkeypatch.setattr("decoding.bench.recording._HISTORY", 40)
+    saved = "--logits", tmp_path / "rows.pt", "--batch", 2
+    status, report = run("--suite", "deployed", "--model", MODEL, *saved)
+    cells = {(r.name, r.series) for r in report.records if r.figure.value > 0}
+    assert status == 0 and {(name, OURS) for name in (*DEPLOYED, "json_nucleus")} < cells
+    assert ("wide_k", "torch") in cells and ("roleplay", "torch") not in cells
+    logits, history = read_logits(saved[1])
+    assert torch.equal(history[1, :-1], history[0, 1:])
+    assert (logits[:-1].topk(50).indices == history[1:, -1:]).any(1).sum() > 3
+    status, report = run("--suite", "training", *saved)
+    assert status == 0 and len(report.records) == 7
+
+
 def test_a_sweep_that_finishes_a_slot_is_refused():
     problem = Problem("greedy", 1, 64, torch.float32)
     step = SAMPLERS[OURS](problem, torch.zeros(1, 8190, dtype=torch.int64))
@@ -110,7 +129,7 @@ def test_baselines_draw_only_what_the_decoder_may(sampler):
 
 def test_recorded_rows_are_widened_with_their_own_tail():
     recorded = torch.arange(200.0).view(2, 100)
-    rows = Inputs(CPU, recorded, None).logits(Problem("topk", 8, 150, torch.float32))[0]
+    rows = Inputs(CPU, Recording(recorded), None).logits(Problem("topk", 8, 150, torch.float32))[0]
     offsets = rows - rows[:, :1]
     assert (offsets[:, :100] == torch.arange(100)).all()
     assert rows.shape == (8, 150) and 0 <= offsets[:, 100:].min() < offsets[:, 100:].max() < 50
