@@ -13,6 +13,7 @@ from decoding import SamplingParams
 _SCALARS = frozenset(
     {
         "penalize_prompt",
+        "penalty_window",
         "dry_multiplier",
         "dry_base",
         "dry_allowed_length",
@@ -20,6 +21,10 @@ _SCALARS = frozenset(
         "no_repeat_ngram_size",
         "thinking_budget",
         "top_n_sigma",
+        "dynatemp_range",
+        "dynatemp_exponent",
+        "temperature_last",
+        "top_h",
         "min_p_last",
         "top_p_mode",
         "top_p_decay",
@@ -32,7 +37,16 @@ _SCALARS = frozenset(
         "xtc_threshold",
     }
 )
-_LISTS = frozenset({"dry_breakers", "thinking_start", "thinking_end"})
+_LISTS = frozenset(
+    {
+        "sequence_bias",
+        "dry_breakers",
+        "begin_suppress_tokens",
+        "thinking_start",
+        "thinking_end",
+        "thinking_message",
+    }
+)
 EXTRA_FIELDS = _SCALARS | _LISTS
 
 MAX_JSON_LENGTH = 1 << 16

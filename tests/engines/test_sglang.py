@@ -148,6 +148,14 @@ def test_penalize_prompt_makes_all_penalties_count_the_prompt():
     assert Scheduler().run(req, logits=FALLING + 9) == [1]
 
 
+def test_a_dynamic_temperature_leaves_a_greedy_request_greedy():
+    def tokens(**fields):
+        req = Req(custom_params={"dynatemp_range": 50}, sampling_seed=1, **fields)
+        return set(Scheduler().run(req, 8, logits=FALLING / 1000))
+
+    assert tokens() == {0} != tokens(top_k=1 << 30, temperature=1e-5)
+
+
 @pytest.mark.parametrize("filters", [{"top_k": 3}, {"top_k": 1 << 30, "min_p": 0.4}])
 def test_top_p_is_measured_on_the_whole_row(filters):
     logits = torch.tensor([0.4, 0.3, 0.2, 0.1] + [0] * (VOCAB - 4)).log()

@@ -115,6 +115,19 @@ def test_a_slot_goes_on_after_nans_and_past_the_length_of_the_model():
     assert generate({}, torch.full((8,), math.nan), 7) == [0] * 7
 
 
+def test_a_bias_on_a_word_sees_the_prompt():
+    extras = {"sequence_bias": "[[[3, 1], 20]]", "begin_suppress_tokens": [1, 7]}
+    assert generate({"extra_args": extras}, torch.arange(8.0), 2, prompt=[3]) == [6, 7]
+    del extras["begin_suppress_tokens"]
+    assert generate({"extra_args": extras}, torch.arange(8.0), 2, prompt=[3]) == [1, 7]
+
+
+def test_a_dynamic_temperature_leaves_a_greedy_request_greedy():
+    extras = {"dynatemp_range": 50}
+    assert generate({"extra_args": extras}, torch.arange(8.0) / 100, 6) == [7] * 6
+    assert planner().plan(request(extra_args=extras)).params.dynatemp_range == 50
+
+
 def test_equal_requests_share_their_params():
     plans = planner()
     fields = {"logit_bias": {1: 2.0}, "extra_args": {"dry_breakers": "[[1]]", "theirs": {}}}

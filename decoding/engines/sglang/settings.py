@@ -68,6 +68,7 @@ def params_of(req: Req, engine: Engine, extras: dict[str, Any]) -> SamplingParam
     }
     if given.top_k == 1:  # how SGLang spells greedy
         fields["temperature"] = 0.0
+        extras = extras | {"dynatemp_range": 0.0}
     else:
         fields["temperature"] = given.temperature
         fields["top_k"] = given.top_k if given.top_k < engine.vocab_size else 0

@@ -107,6 +107,8 @@ class Planner:
         if "logit_bias" in fields:
             fields["logit_bias"] = dict(fields["logit_bias"])
         temperature, top_k, top_p, min_p = filters
+        if temperature == 0:  # vLLM has dropped its filters, and drafts greedily for it
+            fields.pop("dynatemp_range", None)
         columns = self._columns(*report)
         params = SamplingParams(
             temperature=temperature,
