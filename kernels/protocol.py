@@ -264,6 +264,7 @@ class Plan:
     joint: Tensor | None = None  # top-p is measured on the row before top-k
     late: Tensor | None = None  # a filter follows top-p
     needs_final: Tensor | None = None  # the distribution of the draw is reported
+    stocked: Callable[[], Tensor | None] | None = None  # `Stock.take` for these rows
     draws: bool = True  # or else only that is needed, and the token of rows that have no choice
     all_have_k: bool = False  # of the rows that draw
     most_k: int = 0  # a bound on `top_k`

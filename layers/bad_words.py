@@ -1,10 +1,9 @@
 """Words that must not appear."""
 
-import math
-
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.rules import ban_
 from decoding.kernels.protocol import Stage
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
 from decoding.layers.core.words import Words, pack_words
@@ -44,5 +43,4 @@ class BadWordsLayer(BaseSamplingLayer):
         storage = self._slots.storage
         words = Words.of(storage, self.state, slots)
         first = storage.core.prompt_length[slots, None] * self.state.in_output[slots, None]
-        ceilings = torch.where(words.led_up_to(first), -math.inf, math.inf)
-        logits.scatter_reduce_(1, words.last, ceilings, "amin")
+        ban_(logits, words.last, words.led_up_to(first))

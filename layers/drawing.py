@@ -1,5 +1,6 @@
 """What the two layers that draw have in common."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -75,13 +76,14 @@ class DrawingLayer(BaseSamplingLayer):
     def _applied_layers(self) -> int:
         return self._slots.bits(*DRAWING)
 
-    def _has_work(self, wanted: int) -> bool:
+    @functools.cached_property
+    def _top_k_bit(self) -> int:
         specs = (member.spec for member in self._slots.members)
-        top_k = sum(spec.bit for spec in specs if spec.route is Route.TOP_K_ROWS)
-        routes = {
-            Route.TOP_K_ROWS if uses & top_k else Route.OTHER_ROWS for uses in self._slots.uses()
-        }
-        return self._route in routes
+        return sum(spec.bit for spec in specs if spec.route is Route.TOP_K_ROWS)
+
+    def _has_work(self, wanted: int) -> bool:
+        has_k = {bool(uses & self._top_k_bit) for uses in self._slots.uses()}
+        return (self._route is Route.TOP_K_ROWS) in has_k
 
     def _forward_in_step(self, step: Step[DecodeResult]) -> None:
         wants_probs = step.result.probs is not None

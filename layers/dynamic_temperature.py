@@ -43,7 +43,7 @@ class DynamicTemperatureLayer(BaseSamplingLayer):
         temperature, spread = state.least[slots, None], state.range[slots, None]
         if may(spread):
             entropy = Softmax(logits).entropy()
-            most = (logits > -math.inf).sum(1, keepdim=True).clamp(min=2).log()
+            most = (logits > -math.inf).sum(1, keepdim=True).clamp(min=2).float().log()
             share = (entropy / most).clamp(TINY, 1) ** state.exponent[slots, None]
             temperature = temperature + spread * share
         logits /= torch.where(top.isfinite(), temperature, 1)

@@ -1,10 +1,9 @@
 """The tokens with which translation and summary models must begin and end."""
 
-import math
-
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.rules import ceilings
 from decoding.kernels.protocol import Stage
 from decoding.kernels.rows import bound, may
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
@@ -50,5 +49,5 @@ class ForcedTokensLayer(BaseSamplingLayer):
         places = torch.arange(bound(counts, self.capacity.max_end_ids), device=self.device)
         ids = state.ids[slots[:, None], (places + 1).minimum(counts) * ends].long()
         z = logits.gather(1, ids)
-        logits.clamp_(max=torch.where(forces, -math.inf, math.inf))
+        logits.clamp_(max=ceilings(forces))
         logits.scatter_(1, ids, z.masked_fill_(forces & ~z.isnan(), 0))

@@ -1,10 +1,9 @@
 """The minimum length of an output."""
 
-import math
-
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.rules import ban_
 from decoding.kernels.protocol import Stage
 from decoding.kernels.rows import bound
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
@@ -58,5 +57,4 @@ class MinTokensLayer(BaseSamplingLayer):
         end = count + state.at_begin[slots] * begins
         places = torch.arange(bound(end, state.end_ids.shape[1]), device=self.device)
         banned = (places >= first[:, None]) & (places < end[:, None])
-        ceilings = torch.where(banned, -math.inf, math.inf)
-        logits.scatter_reduce_(1, state.end_ids[slots, : len(places)].long(), ceilings, "amin")
+        ban_(logits, state.end_ids[slots, : len(places)].long(), banned)

@@ -1,10 +1,9 @@
 """The ban on repeated n-grams."""
 
-import math
-
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.rules import ban_
 from decoding.kernels.protocol import Stage
 from decoding.kernels.rows import bound
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
@@ -39,5 +38,4 @@ class NoRepeatNgramLayer(BaseSamplingLayer):
         limit = min(self._most("size", longest + 1) - 1, longest)
         tokens = backwards[:, :-1]
         banned = (repeats(backwards, context, limit)[:, 1:] == context) & (tokens >= 0)
-        ceilings = torch.where(banned, -math.inf, math.inf)
-        logits.scatter_reduce_(1, tokens.clamp(min=0), ceilings, "amin")
+        ban_(logits, tokens.clamp(min=0), banned)

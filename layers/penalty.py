@@ -115,7 +115,7 @@ class PenaltyLayer(BaseSamplingLayer):
             )
 
         usual = fine(repeat_penalty(z, repetition))
-        if not may(reverse):
+        if not (self._any("reversed") and may(reverse)):
             return usual
         return torch.where(reverse, repeat_penalty(fine(z), repetition), usual)
 
@@ -152,6 +152,10 @@ class PenaltyLayer(BaseSamplingLayer):
             return
         if change.prompt:
             self._mark_last(slots, change.tokens)
+        elif not self._any("window", lambda window: 0 < window < INT32_MAX):
+            signs = (change.tokens >= 0).long()
+            self._add(slots, change.tokens.clamp(min=0), -signs if change.taken_back else signs)
+            return
         lengths, window = storage.core.length[slots, None], state.window[slots, None]
         low = change.start[:, None]
         high = lengths if change.prompt else low + (change.tokens >= 0).sum(1, keepdim=True)

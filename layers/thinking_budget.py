@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from decoding.kernels.portable.rules import ceilings
 from decoding.kernels.protocol import Stage, TokenChange
 from decoding.kernels.rows import bound, may
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
@@ -123,5 +124,5 @@ class ThinkingBudgetLayer(BaseSamplingLayer):
         written = (runs * (runs == len(steps) - steps)).amax(1, keepdim=True)
         forced = word.gather(1, written) * spent
         z = logits.gather(1, forced)
-        logits.clamp_(max=torch.where(spent, -math.inf, math.inf))
+        logits.clamp_(max=ceilings(spent))
         logits.scatter_(1, forced, z.masked_fill_(spent & (z == -math.inf), 0))

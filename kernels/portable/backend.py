@@ -16,10 +16,12 @@ from decoding.kernels.protocol import Driver
 from decoding.kernels.rows import on_host
 from decoding.kernels.storage import Storage
 
+_GRAPHS = "cuda", "xpu"  # the kinds of device that record graphs
+
 
 def _capturing(device: torch.device) -> bool:
     """Whether the device's current stream is being recorded in a graph."""
-    if device.type not in ("cuda", "xpu"):
+    if device.type not in _GRAPHS:
         return False
     module = torch.get_device_module(device)
     if module.current_device() == device.index:
@@ -32,7 +34,6 @@ class TorchBackend:
     """Implements `Backend`, with each layer's rules in torch."""
 
     name = "torch"
-    workspace_size = 0
     fuses = False
 
     def __init__(
@@ -40,9 +41,12 @@ class TorchBackend:
     ) -> None:
         self.never_waits = not on_host(torch.empty(0, device=device))
         self.storage = Storage(capacity, layout, device, spare_tables=self.never_waits)
-        self.storage.seen.knows = lambda: not _capturing(device)
+        self.storage.seen.knows = (
+            (lambda: not _capturing(device)) if device.type in _GRAPHS else lambda: True
+        )
         self.rows_at_once = rows_at_once(self.storage.states, capacity.vocab_size)
         sequences = TorchSequences(self.storage, layers)
+        self.workspace_size = sequences.stock.nbytes if sequences.stock else 0
         step, beams = TorchStep(sequences), TorchBeams(sequences)
         self.sequences: Sequences = sequences
         self.edit, self.draw = step.edit, step.draw

@@ -28,7 +28,7 @@ class Chains:
         self._drafts, self._ids = drafts, torch.nn.functional.pad(drafts.ids, (0, 1), value=-1)
         streams = storage.core.seed[slots], storage.generated(slots)
         nodes = range(drafts.max_depth + 1)
-        self._chances = shares(*streams, (Purpose.ACCEPT_DRAFT, nodes))[0] / WHOLE
+        self._chances = shares(*streams, (Purpose.ACCEPT_DRAFT, nodes))[0].float() / WHOLE
         as_block = storage.running(slots) & (storage.core.reads_history[slots] == 0)
         self.weights = (as_block & (self._ids[:, 0] >= 0)).float()
         self.stops = (self.weights > 0).long() - 1

@@ -92,6 +92,11 @@ def _first_accepted(
     return torch.where(accepted.gather(1, first), tried.gather(1, first), otherwise)
 
 
+def _plain_share(plan: Plan) -> Tensor:
+    share = plan.stocked() if plan.stocked else None
+    return shares(plan.seeds, plan.positions, _DRAW)[0] if share is None else share
+
+
 def draw(
     z: Tensor,
     top: Tensor,
@@ -114,9 +119,8 @@ def draw(
     if not (plan.draws or ranking or plan.late is not None):
         return Drawn(torch.zeros_like(plan.seeds), z.clone())
     masses = masses_of(kept, top)
-    if plan.draws:
-        numbers = shares(plan.seeds, plan.positions, _DRAW, *[_ATTEMPTS] * attempts)
     if attempts:
+        numbers = shares(plan.seeds, plan.positions, _DRAW, _ATTEMPTS)
         tried = Cdf(masses).draw(numbers[0, :, 1:])
         before = masses.gather(1, tried)
     if ranking:
@@ -136,7 +140,7 @@ def draw(
         masses = masses_of(kept, kept.amax(1, keepdim=True))
     elif removed is not None:
         masses.masked_fill_(removed, 0)
-    places = Cdf(masses).draw(numbers[0, :, :1])
+    places = Cdf(masses).draw(numbers[0, :, :1] if attempts else _plain_share(plan))
     if attempts:
         after = masses.gather(1, tried)
         places = _first_accepted(tried, before, after, numbers[1, :, 1:], plan, places)

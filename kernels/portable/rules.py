@@ -30,9 +30,14 @@ def mask_(logits: Tensor, banned: Tensor) -> None:
     logits.masked_fill_(banned & ~logits.isnan(), -math.inf)
 
 
-def ban_(logits: Tensor, rows: Tensor, ids: Tensor) -> None:
-    """`mask_` for the tokens at these rows and ids."""
-    logits[rows, ids] = logits[rows, ids].clamp(max=-math.inf)
+def ceilings(banned: Tensor) -> Tensor:
+    """float32: -inf where a token is banned, and else inf."""
+    return torch.full_like(banned, math.inf, dtype=torch.float32).masked_fill_(banned, -math.inf)
+
+
+def ban_(logits: Tensor, ids: Tensor, banned: Tensor) -> None:
+    """`mask_` for those of `ids` `[n, m]`, which may repeat, that are `banned`."""
+    logits.scatter_reduce_(1, ids, ceilings(banned), "amin")
 
 
 def apply_bitmask(logits: Tensor, bitmask: Tensor) -> None:
@@ -81,11 +86,12 @@ class Softmax:
 
     def mean_level(self) -> Tensor:
         """`[n, 1]`: the expected level."""
-        return (self.weights * self.levels).nan_to_num_(0).long().sum(1, keepdim=True) / self.mass
+        terms = (self.weights * self.levels).nan_to_num_(0)
+        return terms.long().sum(1, keepdim=True).float() / self.mass
 
     def entropy(self) -> Tensor:
         """`[n, 1]`, in nats."""
-        return ((self.mass - ONE) / ONE).log1p_().sub_(self.mean_level())
+        return ((self.mass - ONE).float() / ONE).log1p_().sub_(self.mean_level())
 
 
 def entropy_of(logits: Tensor) -> Tensor:
@@ -115,9 +121,3 @@ def log_softmax_(z: Tensor) -> None:
 def length_score(sums: Tensor, n: int, length_penalty: Tensor) -> Tensor:
     """The scores of beams of n generated tokens."""
     return torch.where(sums == 0, 0, sums / n**length_penalty)
-
-
-def distinct_placeholders(tokens: Tensor) -> Tensor:
-    """Sequences in which each -1 is another number below -1, so that it equals nothing."""
-    places = torch.arange(tokens.shape[-1], dtype=tokens.dtype, device=tokens.device)
-    return torch.where(tokens < 0, -2 - places, tokens)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from decoding.kernels.interfaces import TorchRules
+from decoding.kernels.portable.stock import Stock
 from decoding.kernels.protocol import REWIND_WINDOW, PackedRequest, Stage, TokenRows
 from decoding.kernels.rows import Rows, bound, may, on_host
 from decoding.kernels.storage import Storage
@@ -37,6 +38,7 @@ class TorchSequences:
             x.spec.bit for x in layers if x.spec.stage == Stage.FINISH and not x.spec.rescues
         )
         self._spare, self._spare_state = storage.spare, storage.states[storage.spare]
+        self.stock = None if on_host(storage.states) else Stock(storage)
 
     def in_use(self, layers: int) -> int:
         """Those of these layers' bits that some request may use."""
@@ -70,6 +72,10 @@ class TorchSequences:
             staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
             return staged.copy_(tensor).to(device, non_blocking=True)
         return tensor.to(device)
+
+    def _spoil_stock(self) -> None:
+        if self.stock:
+            self.stock.use_up()
 
     def _clear_spare(self) -> None:
         if not on_host(self._spare_state):
@@ -112,7 +118,7 @@ class TorchSequences:
         storage, core, index = self.storage, self._core, self._unpack(slots, requests)
         if prompts.bounds[-1]:
             flat = self.upload(prompts.flat)
-            unknown = (flat < 0) | (flat >= self._vocab)
+            unknown = flat != flat.clamp(0, self._vocab - 1)
             self._put_tokens(slots, flat.masked_fill(unknown, -1), prompts.lengths())
             if prompts.padded:
                 core.prompt_length[index] = _unpadded_lengths(flat.view(len(slots), -1)).int()
@@ -121,7 +127,7 @@ class TorchSequences:
                 starts = self.slot_tensor(prompts.bounds[:-1])
                 failed = before[starts + core.prompt_length[index]] > before[starts]
                 storage.fail(index, Fault.UNKNOWN_ID, failed)
-        self._move_end(index, core.prompt_length[index])
+        self._move_end(index, core.prompt_length.index_select(0, index))
 
     def restore(self, slots: list[int], requests: list[PackedRequest], tokens: TokenRows) -> None:
         index = self._unpack(slots, requests)
@@ -155,17 +161,19 @@ class TorchSequences:
         for layer, users in self.users(sum(b for b, (i, j) in bounds.items() if i < j), old):
             table = storage.tables[:, slice(*bounds[layer.spec.bit])].view(torch.int64)
             table[users.take(new)] = table[users.take(old)]
+        self._spoil_stock()
         if seeds is not None:
             self._core.seed[new] = self.slot_tensor(seeds)
         for source, target in zip(sources, targets, strict=True):
             seen.note(target, seen.state(source))
 
     def _move_end(self, slots: Tensor, lengths: Tensor) -> None:
-        core = self._core
-        core.length[slots] = lengths.int()
-        core.last_token[slots] = self.storage.tokens_at(slots, lengths[:, None] - 1)[:, 0].int()
-        n = self.storage.generated(slots)
-        core.sums_from[slots] = core.sums_from[slots].clamp(n - REWIND_WINDOW, n)
+        self._spoil_stock()
+        core, last = self._core, self.storage.tokens_at(slots, lengths[:, None] - 1)
+        core.length.index_copy_(0, slots, lengths.int())
+        core.last_token.index_copy_(0, slots, last[:, 0].int())
+        n, first = self.storage.generated(slots), core.sums_from.index_select(0, slots)
+        core.sums_from.index_copy_(0, slots, first.clamp_(n - REWIND_WINDOW, n))
 
     def finish_reasons(self, slots: Tensor, lengths: Tensor) -> Tensor:
         """`[n, m]`: the first reason why each sequence, cut to `lengths` `[n, m]`, is finished."""
@@ -204,6 +212,8 @@ class TorchSequences:
         core, longest = self._core, self.storage.capacity.max_seq_len
         slots, tokens = rows.slots(slots, self._spare), rows.take(tokens).int()
         lengths = core.length.index_select(0, slots)
+        if self.stock:
+            self.stock.use_up(1)
         if not on_host(lengths):  # rows that repeat a slot may have left it full and running
             lengths.clamp_(max=longest - 1)
         self.storage.tokens.index_put_((slots, lengths), tokens)

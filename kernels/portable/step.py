@@ -102,13 +102,15 @@ class TorchStep:
         """The plan of these slots' next step."""
         core, used = self._core, functools.reduce(operator.or_, kinds)
         plan = Plan(core.seed.index_select(0, slots), self.storage.generated(slots))
-        plan.needs_final = needs_final
         plan.all_have_k = all(kind & self._top_k for kind in kinds)
+        plan.needs_final = needs_final
         for layer in self._sequences.layers:
             if used & layer.spec.bit:
                 layer.configure(plan, slots)
         if used & self._late:
             plan.late = self.storage.using(slots, used & self._late)
+        if stock := self._sequences.stock:
+            plan.stocked = functools.partial(stock.take, slots, plan.positions)
         return plan
 
     def draw(

@@ -56,7 +56,9 @@ def _resample(
     for attempts in _ATTEMPTS_ON_HOST if on_host(q) else [_ATTEMPTS]:
         u, chances = shares(seeds, positions, (Purpose.RESIDUAL, attempts))
         tried = cdf.draw(u)
-        taken = (WHOLE - chances) / WHOLE * weights.gather(1, tried) > rivals(q.gather(1, tried))
+        taken = (WHOLE - chances).float() / WHOLE * weights.gather(1, tried) > rivals(
+            q.gather(1, tried)
+        )
         first = tried.gather(1, taken.byte().argmax(1, keepdim=True))[:, 0]
         tokens = torch.where(taken.any(1) & (tokens < 0), first, tokens)
         if not may(tokens < 0):
@@ -78,7 +80,7 @@ def accept_or_resample(
     weights, ids = scaled_weights(z, z.amax(1, keepdim=True)), drafts.clamp(0, z.shape[1] - 1)
     known, at, masses = ids == drafts, ids[:, None], weights.long()
     weight, proposed = weights.gather(1, at)[:, 0], q.gather(1, at)[:, 0]
-    u = shares(seeds, positions, (Purpose.ACCEPT_DRAFT, ONCE))[1, :, 0] / WHOLE
+    u = shares(seeds, positions, (Purpose.ACCEPT_DRAFT, ONCE))[1, :, 0].float() / WHOLE
     accepted = known & (u * proposed.clamp(min=0) * masses.sum(1) < weight)
     faulty = known & proposed.isnan()
     tokens = ids.masked_fill(faulty, -Fault.NAN_DRAFT)

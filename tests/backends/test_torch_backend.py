@@ -36,6 +36,7 @@ REQUESTS = [
     {"temperature": 2, "temperature_last": True, "top_k": 9, "forced_eos_token_id": 8},
 ]
 SIZES = {"vocab_size": VOCAB, "max_seq_len": 32, "max_draft_tokens": 2, "max_rows": 32}
+SIZES |= {"max_word_tokens": 8, "max_bias_entries": 8, "max_dry_window": 16}
 
 
 def generator(seed=0):
@@ -43,7 +44,7 @@ def generator(seed=0):
 
 
 def logits_of(*shape):
-    return (3 * torch.randn(*shape, VOCAB, generator=generator())).bfloat16()
+    return (3 * torch.randn(*shape, VOCAB, generator=generator(), dtype=torch.float32)).bfloat16()
 
 
 @both_ways
@@ -154,6 +155,40 @@ def test_the_shortcuts_change_no_result(name, requests):
         assert_same(*pair)
 
 
+@on("cpu", "cpu_masked")
+def test_the_default_dtype_changes_no_result(backend):
+    expected = list(calls(backend.decoder(len(REQUESTS) + 1, **SIZES), REQUESTS))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        got = list(calls(backend.decoder(len(REQUESTS) + 1, **SIZES), REQUESTS))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    for pair in zip(got, expected, strict=True):
+        assert_same(*pair)
+
+
+@pytest.mark.parametrize("name", ["cpu_masked", pytest.param("gpu_torch", marks=pytest.mark.gpu)])
+def test_numbers_made_ahead_follow_every_change_of_a_slot(name):
+    def outputs(backend):
+        decoder, logits = backend.decoder(3, 50), backend.tensor(torch.zeros(3, 50))
+        slots = backend.tensor([0, 1, 2])
+        for change, steps in (
+            (lambda: decoder.setup([0, 1], seeded([{}, {}])), 70),
+            (lambda: decoder.rewind([0], 9), 1),
+            (lambda: decoder.append([1], [[3] * 40]), 1),
+            (lambda: decoder.fork([0], [2], seeds=[7]), 1),
+            (lambda: decoder.update([1], SamplingParams(seed=8)), 1),
+        ):
+            change()
+            for _ in range(steps):
+                decoder.forward(logits, slots)
+        return decoder.outputs([0, 1, 2])
+
+    expected = outputs(Backend("cpu"))
+    with Backend(name).context():
+        assert outputs(Backend(name)) == expected
+
+
 def test_a_decoder_runs_on_a_device_without_values_or_float64():
     with NoWaiting("meta"), NoFloat64():
         decoder = DynamicDecodeLayer(len(REQUESTS) + 1, **SIZES, device="meta")
@@ -181,12 +216,13 @@ def test_the_shortcuts_change_no_operator(name):
             torch.testing.assert_close(got.cpu(), values, equal_nan=True)
 
 
-@pytest.mark.parametrize(("settings", "most"), [({"top_k": 20}, 190), ({}, 250)], ids=label)
+@pytest.mark.parametrize(("settings", "most"), [({"top_k": 20}, 150), ({}, 250)], ids=label)
 def test_a_step_launches_few_operations(settings, most):
     """On an accelerator, their number sets the time of all but large batches."""
     decoder = DynamicDecodeLayer(1, **SIZES, device="meta")
     decoder.setup([0], SamplingParams(temperature=0.7, top_p=0.8, **settings))
     logits, slots = torch.empty(1, VOCAB, device="meta"), torch.zeros(1, device="meta").long()
+    decoder.forward(logits, slots)
     with NoFloat64() as counter:
         decoder.forward(logits, slots)
     assert 0 < counter.launches <= most
@@ -204,6 +240,7 @@ def test_a_graph_serves_requests_that_setup_had_not_seen(backend):
     for _ in range(3):
         graph.replay()
         assert_same(result, eager.forward(logits, slots))
+        assert_same(graphed.forward(logits, slots), eager.forward(logits, slots))
 
 
 @on("cpu_masked")

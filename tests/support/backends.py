@@ -75,8 +75,8 @@ class Backend:
 
 
 def backend_params(*names):
-    """With DECODING_TEST_TORCH=1, the torch back end's other two ways join the CPU."""
-    if "cpu" in names and os.environ.get("DECODING_TEST_TORCH"):
+    """With DECODING_TEST_TORCH=1, the torch back end's other two ways join any test of several."""
+    if "cpu" in names and len(names) > 1 and os.environ.get("DECODING_TEST_TORCH"):
         names = dict.fromkeys((*names, "cpu_masked", "gpu_torch"))
     return [pytest.param(name, marks=[pytest.mark.gpu] * name.startswith("gpu")) for name in names]
 

@@ -34,8 +34,8 @@ class PaddedFatigueLayer(FatigueLayer):
 
 
 def tire(z, request):
-    counts = oracle.count_tokens(request.sequence, len(z)).astype(np.float32)
-    return z - counts * np.float32(request.params.fatigue)
+    counts = np.bincount([t for t in request.sequence if t >= 0], minlength=len(z))
+    return z - counts.astype(np.float32) * np.float32(request.params.fatigue)
 
 
 class TiringRequest(oracle.Request):
