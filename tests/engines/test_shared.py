@@ -28,13 +28,14 @@ def test_a_warning_is_given_once_whatever_its_details(caplog):
 
 
 def test_every_field_is_an_extra_or_is_the_engines_to_set():
+    """A new sampler goes into extras.py and docs/serving.md; an end or a report goes here."""
     engines_own = """
         logit_bias embedding_bias repetition_penalty presence_penalty frequency_penalty
         repetition_scope reverse_penalties min_tokens min_tokens_ids bad_words bad_words_scope
         allowed_ids forced_bos_token_id forced_eos_token_id temperature min_p top_k top_p
         top_p_joint seed fallback_id end_ids stop_words max_tokens logprobs logprobs_mode
         logprob_ids return_rank beam_width length_penalty early_stopping beam_diversity_rate
-        renormalize_logits n_best
+        renormalize_logits n_best return_entropy return_kept
     """
     assert sorted(SamplingParams.model_fields) == sorted([*EXTRA_FIELDS, *engines_own.split()])
 
