@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from unittest import mock
 
 import torch
@@ -73,6 +74,10 @@ class NoWaiting(TorchFunctionMode):
 
 @contextlib.contextmanager
 def sync_errors():
+    """The mode is the whole process's, so threads, whose neighbours may wait, go without."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
     before = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
     try:
