@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.rules import Softmax
+from decoding.kernels.portable.rules import Softmax, divide_
 from decoding.kernels.protocol import TINY, Stage
 from decoding.kernels.rows import may
 from decoding.layers.base import BaseSamplingLayer, Values
@@ -38,15 +38,14 @@ class DynamicTemperatureLayer(BaseSamplingLayer):
         return {"least": least, "range": most - least, "exponent": params.dynatemp_exponent}
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
-        state, top = self.state, logits.amax(1, keepdim=True)
-        logits -= top.nan_to_num(0, 0, 0)
+        state = self.state
         temperature, spread = state.least[slots, None], state.range[slots, None]
         if may(spread):
             entropy = Softmax(logits).entropy()
             most = (logits > -math.inf).sum(1, keepdim=True).clamp(min=2).float().log()
             share = (entropy / most).clamp(TINY, 1) ** state.exponent[slots, None]
             temperature = temperature + spread * share
-        logits /= torch.where(top.isfinite(), temperature, 1)
+        divide_(logits, temperature.nan_to_num(1))  # a row with no finite maximum has no entropy
 
 
 class LateTemperatureLayer(DynamicTemperatureLayer):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from decoding.kernels.backends import operators_for
@@ -15,7 +14,8 @@ _MAX_KNOWN = 1024
 _CONSTANTS = {bool, float, int, str, type(None)}
 _COUNTERS = Column.SEED, Column.POSITION  # these change from call to call, even as numbers
 
-_known: dict[object, tuple[Repeat, list[tuple[tuple[int, ...], torch.dtype]]]] = {}
+_known: dict[object, tuple[Repeat, list[Any]]] = {}
+"""With the shape and dtype of each result; or the result itself, if it is empty."""
 
 
 class Call:
@@ -63,7 +63,7 @@ class Call:
         if self._key is None or not (known := _known.get(self._key)):
             return None
         logits = self._logits
-        out = [logits.new_empty(shape, dtype=dtype) for shape, dtype in known[1]]
+        out = [logits.new_empty(x[0], dtype=x[1]) if type(x) is tuple else x for x in known[1]]
         known[0](logits, self._cells, out, self._unseeded)
         return out
 
@@ -75,4 +75,4 @@ class Call:
         if all(x.data_ptr() == cell for x, cell in used if isinstance(x, Tensor)):
             if len(_known) == _MAX_KNOWN:
                 _known.clear()
-            _known[self._key] = repeat, [(tuple(x.shape), x.dtype) for x in out]
+            _known[self._key] = repeat, [(tuple(x.shape), x.dtype) if x.numel() else x for x in out]

@@ -8,7 +8,7 @@
 #include "core/result.cuh"
 #include "layers/beam_log_probs.cuh"
 #include "scan/launch.cuh"
-#include "select/draw.cuh"
+#include "select/choose.cuh"
 
 constexpr int kMaxBeams = sizeof(decltype(Tables::beam_search)::offers) / sizeof(int) / 2;
 constexpr int kLowest = -kIntMax - 1;        // an order key below that of any float

@@ -1,4 +1,4 @@
-"""Top-k, top-p and the draw in torch: the counterpart of draw.cuh, with the same draws.
+"""Top-k, top-p and the draw in torch: the counterpart of choose.cuh, with the same draws.
 
 Everything here works on a matrix `z` of logits that have been through the temperature, and leaves
 it as it is. No shape depends on a value. A row with no finite maximum gets some column.
@@ -27,7 +27,7 @@ class Drawn(NamedTuple):
 
 
 def nucleus_mass(mass: Any, p: Any) -> Any:
-    """Top-p keeps a token while the mass before it is below this. See `top_p_share` in draw.cuh.
+    """Top-p keeps a token while the mass before it is below this. See `top_p_share` in nucleus.cuh.
 
     For numbers or tensors. A p of 1 keeps even the tokens whose masses are 0.
     """

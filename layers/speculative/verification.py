@@ -1,6 +1,5 @@
 """One call of `verify`: its checks, and its way to the back end."""
 
-import contextlib
 import operator
 from typing import Any
 
@@ -17,9 +16,11 @@ from decoding.result import VERIFY_FIELDS, VerifyResult
 
 def _layout_of(argument: Any) -> object:
     """All that the checks look at, or an object that equals no other."""
+    if argument is None or type(argument) is int:
+        return argument
     if isinstance(argument, Tensor):
         return argument.shape, argument.stride(), argument.dtype, argument.device
-    return argument if argument is None or type(argument) is int else object()
+    return object()
 
 
 def _check(
@@ -86,8 +87,10 @@ def verify(
     result = step.result = (
         out if out and "_buffer" in vars(out) else VerifyResult._empty(shape, slots.device)
     )
-    if rows:
-        with torch.inference_mode() if prepare else contextlib.nullcontext():
+    if rows and not prepare:
+        slots.backend.verify(step, drafts, None, slots.changing)
+    elif rows:
+        with torch.inference_mode():
             slots.backend.verify(step, drafts, prepare, slots.changing)
     if out is None or out is result:
         return result

@@ -140,14 +140,19 @@ def test_a_mask_gives_the_same_bits_on_each_side_of_the_fixed_point_sum(backend,
 
 @alone
 @pytest.mark.parametrize(
-    "late", [{"typical_p": 0.5}, {"xtc_probability": 1, "xtc_threshold": 0.01}]
+    "late",
+    [
+        {"typical_p": 0.5},
+        {"xtc_probability": 1, "xtc_threshold": 0.01},
+        {"typical_p": 0.3, "temperature_last": True},
+    ],
 )
-def test_a_list_covers_filters_that_remove_the_best_token(backend, on_device, late):
+def test_a_list_covers_late_filters_and_a_late_temperature(backend, on_device, late):
     logits = backend.tensor(make_rows("zipf", 4, SMALL))
     decoder = backend.decoder(4, SMALL, max_kept=SMALL)
     decoder.setup(range(4), seeded([late] * 4, temperature=1.6, **SAMPLED))
     out = decoder.forward(logits, range(4))
-    assert not (out.kept_ids == logits.argmax(1, keepdim=True)).any()
+    assert (out.kept_ids == logits.argmax(1, keepdim=True)).any() == ("temperature_last" in late)
     again = ops.score_for_training(logits, out.token_ids, temperature=1.6, kept_ids=out.kept_ids)
     assert again.log_probs.tolist() == out.log_probs.tolist()
 

@@ -1,5 +1,5 @@
 #include "core/layer.cuh"
-#include "select/draw.cuh"
+#include "select/rank.cuh"
 
 // Keeps the best tokens while they hold at most a share of the entropy of the best `kLeaders`.
 struct TopHLayer : Layer {

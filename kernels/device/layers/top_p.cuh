@@ -1,6 +1,6 @@
 #include "core/layer.cuh"
 
-// Top-p's value for this step. The selection itself is in draw.cuh.
+// Top-p's value for this step. The selection itself is in select/nucleus.cuh.
 //
 // After n tokens without the reset id, p is max(p0 * decay^n, least). The state is only where
 // those n tokens start, so a resumed request computes the very same p.

@@ -1,5 +1,6 @@
 #include "core/layer.cuh"
 #include "select/draw.cuh"
+#include "select/tally.cuh"
 
 // XTC: by chance, removes all but the last of the tokens that reach a threshold.
 struct XtcLayer : Layer {

@@ -1,5 +1,5 @@
 #include "core/layer.cuh"
-#include "select/draw.cuh"
+#include "select/choose.cuh"
 
 // After top-p, removes the tokens whose probability as given, before any clipping, is below a
 // threshold. If that would remove them all, the best token stays.

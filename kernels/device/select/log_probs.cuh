@@ -1,7 +1,7 @@
 // Log-probs and probabilities. The whole block calls every function here.
 
 #include "core/top_output.cuh"
-#include "select/draw.cuh"
+#include "select/choose.cuh"
 
 // Reports a distribution that has all its mass on `only`, and returns the log-prob of `id`.
 INLINE float score_certain(int only, int id, int wanted, const TopOutput& top) {

@@ -6,7 +6,7 @@
 // the set alone. Up to `kFewTokens` tokens, it is a sum in fixed point, whose order cannot matter.
 // Beyond that, it is the sum of the scan, tile by tile, in which a token that is out adds 0.
 
-#include "select/view.cuh"
+#include "select/measure.cuh"
 
 constexpr int kFewTokens = 6144;
 static_assert(kShortlistSize <= kFewTokens);

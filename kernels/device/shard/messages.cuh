@@ -2,7 +2,7 @@
 // cuda/exchanges.py describes the exchanges. The whole block calls every function here.
 
 #include "core/hooks.cuh"
-#include "select/draw.cuh"
+#include "select/choose.cuh"
 #include "shard/source.cuh"
 
 // cuda/shards.py declares the messages. A `ShardSummary` is followed by the rank's best tokens, or
