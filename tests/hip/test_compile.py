@@ -17,7 +17,7 @@ from tests.support.programs import all_kernels, every_program, programs_of
 from tests.support.user_layers import EchoLayer, watermark
 
 # Each compile takes seconds, so targets, dtypes and sizes are paired and not crossed. A target is
-# spelt as torch gives it. The last size leaves no room for a shortlist.
+# spelt as torch gives it.
 TARGETS = {
     "gfx90a:sramecc+:xnack-": (32000, torch.float16),
     "gfx942:sramecc+:xnack-": (151_936, torch.bfloat16),
@@ -103,10 +103,10 @@ def test_both_headers_define_the_same_functions():
 
 
 def test_the_shortlist_gives_way_only_where_it_must():
-    kept, dropped = (programs_for(vocab, torch.float32)["step"] for vocab in (262_144, 300_000))
-    assert kept.within(SHARED_BYTES) is kept
-    assert "kShortlistSize = 0;" not in dropped.source
-    assert "kShortlistSize = 0;" in dropped.within(SHARED_BYTES).source
+    program = programs_for(151_936, torch.bfloat16)["step"]
+    assert program.within(program.shared_bytes) is program
+    assert "kShortlistSize = 0;" not in program.source
+    assert "kShortlistSize = 0;" in program.within(program.shared_bytes - 1).source
 
 
 def test_the_stated_vocabulary_fits_and_the_largest_is_refused():

@@ -117,6 +117,6 @@ def test_a_vocabulary_that_is_too_large_is_refused_by_the_constructor(amd):
 
 
 def test_the_users_check_passes(amd, capsys):
-    """The rows are long enough for a shortlist, and for several blocks each."""
+    """The rows are long enough for several blocks each."""
     assert check_on(amd, Sizes(20_011, torch.bfloat16, draws=256, timed_rows=()))
     assert "hip    features       ok" in capsys.readouterr().out
