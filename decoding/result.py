@@ -144,6 +144,7 @@ class DecodeResult:
     """float32 `[B, vocab_size]` with `return_probs`: the distribution of the draw."""
     parents: Tensor | None = None
     """int64 `[B]`, if `max_beam_width` > 1: the row whose sequence each row's token continues."""
+    _whole = True  # whether all of `_buffer` is its own
 
     def __init__(
         self, rows: int, max_logprobs: int, device: torch.device, max_kept: int = 0
@@ -171,6 +172,7 @@ class DecodeResult:
         part = DecodeResult.__new__(DecodeResult)
         vars(part).update({name: getattr(self, name)[rows] for name in RESULT_FIELDS})
         part._shape, part._buffer = (len(part.token_ids), *self._shape[1:]), self._buffer
+        part._whole = False
         part.probs = None if self.probs is None else self.probs[rows]
         return part
 

@@ -28,4 +28,4 @@ class TemperatureLayer(BaseSamplingLayer):
         return {"temperature": max(params.temperature, TINY)}
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
-        divide_(logits, self.state.temperature[slots, None])
+        divide_(logits, self.state.temperature.index_select(0, slots).unsqueeze(1))

@@ -102,7 +102,7 @@ class TorchSequences:
         sizes = [len(items) * items.itemsize for _, _, items in parts]
         data = self.upload(torch.frombuffer(joined, dtype=torch.uint8))
         first, *rest = data.split([len(states) * len(states[0]), *sizes])
-        storage.states[index, : len(states[0])] = first.view(len(states), -1)
+        storage.states[:, : len(states[0])].index_copy_(0, index, first.view(len(states), -1))
         for (slot, offset, _), items in zip(parts, rest, strict=True):
             storage.tables[slot, offset : offset + len(items)] = items
         for slot, state in zip(slots, states, strict=True):

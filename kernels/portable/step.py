@@ -65,6 +65,7 @@ class TorchStep:
         self._reporting = sum(spec.bit for spec in specs if spec.stage is Stage.REPORT)
         self._late = sum(spec.bit for spec in specs if spec.stage is Stage.LATE_FILTER)
         self._rescuing = sum(spec.bit for spec in specs if spec.rescues)
+        self._cleared: tuple[object, Tensor] = None, self.storage.states[:0]
 
     def _apply(
         self, step: Step[Any], layers: int, z: Tensor, slots: Tensor, among: Tensor | None = None
@@ -113,6 +114,19 @@ class TorchStep:
             plan.stocked = functools.partial(stock.take, slots, plan.positions)
         return plan
 
+    def _clear(self, step: Step[DecodeResult], rows: Rows) -> None:
+        """Blank these rows' reports. A whole result gets one copy of an earlier blank one."""
+        result = step.result  # whose tokens may be the forced ids, which are yet to be read
+        whole = rows is EVERY_ROW and result._whole and step.forced_ids is None
+        whole = whole and self._seen.knows()  # a graph would hold the address of that copy
+        if whole and self._cleared[0] == result._shape:
+            result._buffer.copy_(self._cleared[1])
+            return
+        for name, blank in BLANK.items():
+            rows.fill_(getattr(result, name), blank)
+        if whole:
+            self._cleared = result._shape, result._buffer.clone()
+
     def draw(
         self, step: Step[DecodeResult], options: DrawOptions, redraw: Redraw | None = None
     ) -> None:
@@ -129,8 +143,7 @@ class TorchStep:
             given = given.masked_fill(foreign, -1)
             if options.keep_foreign and not (shown := Rows(~foreign)):
                 return
-        for name, blank in BLANK.items():
-            shown.fill_(getattr(result, name), blank)
+        self._clear(step, shown)
         if result.probs is not None:
             shown.fill_(result.probs, 0)
         if kinds and may(running):

@@ -56,11 +56,15 @@ class LayerOrder:
 
     def __init__(self, slots: Slots, layers: Sequence["BaseSamplingLayer"]) -> None:
         self._slots, self.layers = slots, tuple(sorted(layers, key=lambda layer: layer.stage))
+        self._last: tuple[object, list[BaseSamplingLayer]] = None, []  # those that may have work
 
     def in_use(self, step: Step[Any], last: Stage = Stage.FINISH) -> Iterator["BaseSamplingLayer"]:
         """The layers up to a stage whose `forward` has work in this step."""
         wanted = step.layers & self._slots.wanted()
-        return (x for x in self.layers if x.stage <= last and x._has_work(wanted))
+        if self._last[0] != (wanted, last):
+            some = (x for x in self.layers if x._member.spec.bit & wanted or x.stage is Stage.DRAW)
+            self._last = (wanted, last), [x for x in some if x.stage <= last]
+        return (x for x in self._last[1] if x._has_work(wanted))
 
     def edit_in_place(self, step: Step[Any]) -> None:
         """Implements `EditInPlace`."""
