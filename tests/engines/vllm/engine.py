@@ -100,16 +100,19 @@ def possible(position):
 
 @contextlib.contextmanager
 def start(model=MODEL, **settings):
-    lines, handler = [], logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logger = logging.getLogger("vllm.decoding_layers")
-    logger.addHandler(handler)
+    lines, logger = [], logging.getLogger("vllm.decoding_layers")
+
+    def note(record):
+        lines.append(record.getMessage())
+        return True
+
+    logger.addFilter(note)  # a process's first engine configures logging, which drops handlers
     with mock.patch.dict(os.environ, DECODING_SAMPLER="1"):
         engine = Engine(LLM(model, **SETTINGS | settings), lines)
     try:
         yield engine
     finally:
-        logger.removeHandler(handler)
+        logger.removeFilter(note)
         engine.llm.llm_engine.engine_core.shutdown()
         del engine.llm
         gc.collect()
