@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from decoding.kernels.portable.masses import WHOLE, probabilities
+from decoding.kernels.portable.masses import WHOLE, probabilities, total
 from decoding.kernels.portable.random import shares
 from decoding.kernels.protocol import LEAST_WEIGHT, Drafts
 from decoding.kernels.rows import Rows
@@ -45,8 +45,8 @@ class Chains:
         drawn, certain = had_choice & ~proposed.isnan(), ~had_choice & (tokens == drafts)
         following = torch.where(weight * own >= proposed, 1, weight * own / proposed) * (own > 0)
         following = torch.where(drawn, following, weight * certain).nan_to_num_(0) * (weight > 0)
-        excess = p.mul_(weight[:, None]).sub_(q.nan_to_num_(0).clamp_(min=0)).clamp_(min=0).sum(1)
-        residual = torch.where(drawn, excess, weight * ~certain)
+        excess = p.mul_(weight[:, None]).sub_(q.nan_to_num_(0).clamp_(min=0)).clamp_(min=0)
+        residual = torch.where(drawn, total(excess.nan_to_num_(0))[:, 0], weight * ~certain)
         chance, next_chance = self._chances[numbers, depth : depth + 2].unbind(1)
         offers = (weight == 1) | (chance * (residual + (1 - weight)) < residual)
         more = self._ids[numbers, depth + 1] >= 0

@@ -57,6 +57,13 @@ FEATURES = [
     {"end_ids": [2], "min_tokens": 3},
     {"stop_words": [[0, 1], [3, 3]]},
     {"max_tokens": 6},
+    *({"repetition_penalty": 1.4, "frequency_penalty": 1, "penalty_window": n} for n in (2, 5)),
+    {"sequence_bias": {(1, 2): 2, (0, 1, 2): -1, (3, 3): -math.inf}},
+    {"thinking_budget": 0, "thinking_start": [1], "thinking_message": [4], "thinking_end": [0]},
+    {"forced_bos_token_id": 1, "forced_eos_token_id": [2, 3], "begin_suppress_tokens": [0, 4]},
+    {"top_h": 0.83},
+    {"dynatemp_range": 0.4},
+    {"temperature": 0.8, "temperature_last": True},
     *({"fatigue": f} for f in (-0.5, 0.75, 2)),
 ]
 LOG_PROBS = [{}, {"logprobs": 0}] + [

@@ -17,9 +17,15 @@ STATEFUL = [
     {"presence_penalty": 2, "penalize_prompt": True, "logit_bias": {1: 1.0, 700: 2.0}},
     {"dry_multiplier": 2, "dry_allowed_length": 1, "dry_breakers": [[4]]},
     {"bad_words": [[2, 3], [0], [1, 1], [3, 3], [4, 4]], "allowed_ids": range(5)},
-    {"no_repeat_ngram_size": 2, "stop_words": [[9, 9]]},
+    {"no_repeat_ngram_size": 2, "stop_words": [[9, 9]], "sequence_bias": {(1, 2): 2, (2, 4): 1}},
     {"thinking_budget": 6, "thinking_start": [3], "thinking_end": [7, 8]},
-    {"top_p": 0.99, "top_p_decay": 0.7, "top_p_reset_id": 1},
+    {
+        "top_p": 0.99,
+        "top_p_decay": 0.7,
+        "top_p_reset_id": 1,
+        "repetition_penalty": 2,
+        "penalty_window": 4,
+    },
 ]
 
 
