@@ -189,7 +189,7 @@ class DynamicDecodeLayer(BaseSamplingLayer):
         check_dtype(dtype)
         drivers = [Driver.DRAW]
         if self.capacity.max_draft_tokens:
-            drivers.append(Driver.VERIFY)
+            drivers += Driver.VERIFY, Driver.VERIFY_BLOCK
         if self._beams:
             drivers.append(Driver.BEAMS)
         loads = {(driver, dtype) for driver in drivers if self._fuses}

@@ -31,8 +31,8 @@ RESIDUAL_ATTEMPTS = 128
 LEAST_WEIGHT = 1e-30
 """In block verification, drafts whose weight has fallen below this are rejected."""
 
-MAX_AHEAD = 512
-"""The kernels verify a batch with at most this many positions in one launch, where they can."""
+MAX_ASSUMED = 63
+"""The most drafts of a chain that the kernels' layers can take as accepted before they are."""
 
 SHIFT_FROM = 1024.0
 """A temperature applied in place first subtracts the row's maximum if |max / T| is above this."""
@@ -281,6 +281,7 @@ class Driver(Enum):
     DRAW = auto()
     EDIT = auto()
     VERIFY = auto()
+    VERIFY_BLOCK = auto()
     BEAMS = auto()
 
 

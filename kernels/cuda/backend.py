@@ -15,7 +15,7 @@ from decoding.kernels.cuda.slot_kernels import (
     SlotKernels,
     result_args,
 )
-from decoding.kernels.cuda.verify import VERIFY, CudaVerifier
+from decoding.kernels.cuda.verify import VERIFY, VERIFY_BLOCK, CudaVerifier
 from decoding.kernels.interfaces import Sequences
 from decoding.kernels.jit.program import KernelFile
 from decoding.kernels.jit.runtime import Runtime
@@ -37,7 +37,13 @@ _STEP_ARGS = Struct(
 )
 STEP = KernelFile("step.cu", {"step": _STEP_ARGS})
 REWRITE = KernelFile("rewrite.cu", {"rewrite": ROW_ARGS})
-_FILES = {Driver.DRAW: STEP, Driver.EDIT: REWRITE, Driver.VERIFY: VERIFY, Driver.BEAMS: BEAMS}
+_FILES = {
+    Driver.DRAW: STEP,
+    Driver.EDIT: REWRITE,
+    Driver.VERIFY: VERIFY,
+    Driver.VERIFY_BLOCK: VERIFY_BLOCK,
+    Driver.BEAMS: BEAMS,
+}
 
 PreparedDraw = Callable[[Step[DecodeResult]], None]
 

@@ -135,6 +135,7 @@ FILES = {
     "score_for_training": _file("ops/training.cu", {"score_for_training": _TRAINING_ARGS}),
     "write_gradient": _file("ops/gradient.cu", {"write_gradient": _GRADIENT_ARGS}),
 }
+_SELECTING = "sample", "score", "score_for_training"
 _TRAINING_LAYERS = "min_p", "late_min_p", "token_bitmask"
 
 
@@ -149,4 +150,5 @@ def operator_program(
         layers = [layer for layer in _LAYERS if layer.name in _TRAINING_LAYERS]
     else:
         layers = [layer for layer in _LAYERS if layer.name != "token_bitmask"]
-    return assemble(FILES[kernel], layout, layers, table_width, dtype, from_probs)
+    arguments = FILES[kernel], layout, layers, table_width, dtype, from_probs
+    return assemble(*arguments) if kernel in _SELECTING else assemble(*arguments, shortlist=0)

@@ -1,4 +1,4 @@
-"""Launches the kernel of verify.cu, once for each depth of the drafts."""
+"""Launches the kernels of verify.cuh, once for each depth of the drafts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +16,11 @@ from decoding.kernels.cuda.slot_kernels import (
     result_args,
 )
 from decoding.kernels.jit.program import KernelFile
+from decoding.kernels.jit.runtime import Launcher
 from decoding.kernels.layout import Struct
 from decoding.kernels.protocol import (
     LEAST_WEIGHT,
-    MAX_AHEAD,
+    MAX_ASSUMED,
     RESIDUAL_ATTEMPTS,
     Changing,
     Drafts,
@@ -27,6 +28,9 @@ from decoding.kernels.protocol import (
     Step,
 )
 from decoding.result import VerifyResult
+
+MAX_AHEAD = 512
+"""A batch with at most this many positions in all is scanned in one launch, where it can be."""
 
 _CHAIN_BYTES = 12
 
@@ -62,17 +66,22 @@ _VERIFY_ARGS = Struct(
     num_logits="q",
     result=RESULT_ARGS,
 )
-VERIFY = KernelFile(
-    "verify.cu",
-    {"verify": _VERIFY_ARGS},
-    constants={
+
+
+def _file(kernel: str, by_block: bool) -> KernelFile:
+    constants = {
         "kResidualAttempts": RESIDUAL_ATTEMPTS,
         "kChainBytes": _CHAIN_BYTES,
         "kLeastWeight": LEAST_WEIGHT,
-        "kAssumesDrafts": True,
-    },
-    more_shared_bytes=4 * MAX_AHEAD,
-)
+        "kByBlock": by_block,
+        "kAssumesDrafts": not by_block,
+    }
+    return KernelFile(
+        f"{kernel}.cu", {kernel: _VERIFY_ARGS}, (), constants, more_shared_bytes=4 + 4 * MAX_ASSUMED
+    )
+
+
+VERIFY, VERIFY_BLOCK = _file("verify", False), _file("verify_block", True)
 
 
 def _draft_fields(drafts: Drafts) -> Fields:
@@ -138,10 +147,15 @@ class CudaVerifier:
         if prepare:
             self._walk_by_layer(step, drafts, prepare, changing)
             return
-        run = self._prepared.get(step.layout) or self._prepared.keep(
-            step, step.layout, self._prepare_walk(step, drafts)
+        key = step.layout, drafts.block
+        run = self._prepared.get(key) or self._prepared.keep(
+            step, key, self._prepare_walk(step, drafts)
         )
         run(step, drafts, changing)
+
+    def _launcher(self, drafts: Drafts, dtype: torch.dtype) -> Launcher:
+        file = VERIFY_BLOCK if drafts.block else VERIFY
+        return self._kernels.launcher(file, next(iter(file.kernels)), dtype)
 
     def _walk_fields(self, step: Step[VerifyResult], drafts: Drafts) -> Fields:
         """What all the launches of one verification share."""
@@ -172,7 +186,7 @@ class CudaVerifier:
             fields = self._kernels.row_fields(edited.but(slots=step.slots))
             arguments = _VERIFY_ARGS.bind(**fields, **walk, depth=depth, reach=1, weighs=weighs)
             _point_at_drafts(arguments, drafts)
-            run = self._kernels.launcher(VERIFY, "verify", edited.logits.dtype)
+            run = self._launcher(drafts, edited.logits.dtype)
             run(len(rows) * arguments.blocks, arguments)
 
         if (chains := _chains(drafts)) is not None:
@@ -188,10 +202,7 @@ class CudaVerifier:
     def _prepare_walk(self, first: Step[VerifyResult], like: Drafts) -> Callable[..., None]:
         """The fused launches of any verification that is laid out like this one."""
         rows, depths, masks = first.slots.shape[0], like.max_depth + 1, first.token_bitmask
-        launch, device = (
-            self._kernels.launcher(VERIFY, "verify", first.logits.dtype),
-            first.slots.device,
-        )
+        launch, device = self._launcher(like, first.logits.dtype), first.slots.device
         walk = self._walk_fields(first, like)
         walk["node_stride"] = first.logits.stride(-2)
         walk["bitmask_node_stride"] = 0 if masks is None else masks.stride(-2)

@@ -71,11 +71,12 @@ INLINE void commit(const ShardArgs& args, const Progress& progress) {
   Result result = {args.result};
   Token token = progress.awaits == kPicks ? read_picks(args) : progress.token;
   bool running = row.running(), drew = running && token.id >= 0 && token.id < args.vocab;
-  TopOutput top = result.top(blockIdx.x);
-  bool scored = drew && row.plan.logprobs >= 0;
-  float log_prob = scored ? read_reports(args, progress, token, top) : 0;
-  if (!scored) top.clear_from(0);
-  result.clear_reports(blockIdx.x, 1, threadIdx.x, kThreads);
+  if (warp() == kWarps - 1) result.clear_by_warp(blockIdx.x);
+  float log_prob = 0;
+  if (drew && row.plan.logprobs >= 0) {
+    __syncthreads();
+    log_prob = read_reports(args, progress, token, result.top(blockIdx.x));
+  }
   if (drew) advance(token.id, log_prob);
   if (running && !drew) fail(progress.top != progress.top ? kNanLogits : kNoTokenLeft);
   if (threadIdx.x == 0) result.put(blockIdx.x, row_outcome(row), drew, log_prob);

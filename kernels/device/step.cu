@@ -27,9 +27,7 @@ KERNEL step(const StepArgs args) {
     prepare_draw();
     if (warp() != kWarps - 2) return;
     if (args.forced && lane() == 0) row.plan.given = forced_id(args, index);
-    if (place.block || (args.keep_foreign && is_foreign())) return;
-    result.top(index).clear_by_warp();
-    result.clear_reports(index, 1, lane(), 32);
+    if (place.block == 0 && !(args.keep_foreign && is_foreign())) result.clear_by_warp(index);
   });
   if (!workspace) return;
 

@@ -172,7 +172,7 @@ def assemble(
         "kRejectFrom": protocol.REJECT_FROM,
         "kShiftFrom": protocol.SHIFT_FROM,
         "kWeightless": protocol.WEIGHTLESS,
-        "kMaxAhead": protocol.MAX_AHEAD,
+        "kMaxAssumed": protocol.MAX_ASSUMED,
         "kAssumesDrafts": False,
         **file.constants,
     }

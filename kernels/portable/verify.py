@@ -1,4 +1,4 @@
-"""The verification of drafts in torch: the counterpart of verify.cu, with the same draws."""
+"""The verification of drafts in torch: the counterpart of verify.cuh, with the same draws."""
 
 from collections.abc import Sequence
 

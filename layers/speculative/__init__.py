@@ -37,7 +37,8 @@ class SpeculativeLayer(BaseSamplingLayer):
 
     def warmup(self, dtype: torch.dtype) -> None:
         check_dtype(dtype)
-        self._slots.backend.warmup(Driver.VERIFY, dtype)
+        for driver in (Driver.VERIFY, Driver.VERIFY_BLOCK):
+            self._slots.backend.warmup(driver, dtype)
 
     def forward(  # type: ignore[override]
         self,

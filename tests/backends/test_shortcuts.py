@@ -204,3 +204,25 @@ def test_biases_on_a_range_of_ids_with_and_without_gaps(backend):
     ranges = range(256, 512), range(250, 1030), range(3, 900, 2), [*range(700, 768), SMALL - 1]
     settings = [{"logit_bias": {i: i % 7 - 3.0 for i in ids}} for ids in ranges]
     check_step(backend, make_rows("flat", 1, SMALL), settings)
+
+
+@on("emulated", "gpu")
+def test_a_wide_top_k_reports_the_weightless_tokens_that_it_keeps(backend):
+    logits = backend.tensor(make_rows("sorted", 1, SMALL).expand(2, -1))
+    order = logits[0].argsort(descending=True).tolist()
+    params = SamplingParams(temperature=1e-5, top_k=300, logprobs=4, logprobs_mode="sampled")
+    decoder = backend.decoder(2, SMALL)
+    decoder.setup([0, 1], params)
+    result = decoder.forward(logits, [0, 1], forced_ids=order[299:301])
+    assert result.top_ids[:, :4].tolist() == [order[:4]] * 2
+    assert result.log_probs.isfinite().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("count", [63, 64])
+@on("emulated", "gpu")
+def test_as_many_drafts_as_a_penalty_can_assume_and_one_more(backend, count):
+    logits = backend.tensor(make_rows("flat", 1, 9).expand(count + 1, -1))
+    decoder = backend.decoder(2, 9, max_draft_tokens=count)
+    decoder.setup([0, 1], SamplingParams(seed=1, frequency_penalty=0.7, repetition_penalty=1.2))
+    tokens = torch.cat([decoder.forward(row[None], [0]).token_ids for row in logits])
+    assert decoder.verify(logits[None], [1], tokens[None, :-1]).token_ids[0].equal(tokens)

@@ -82,7 +82,7 @@ def bytes_to_serve(backend, batch, vocab, history):
 @pytest.mark.parametrize("size", ["batch", "vocab", "history"])
 def test_ten_times_the_size_takes_at_most_ten_times_the_memory(backend, size):
     # The kernels are built for each 2048 tokens.
-    usual = {"batch": 10, "vocab": backend.pick(emulated=200, cpu=4096, gpu=None), "history": 300}
+    usual = {"batch": 10, "vocab": backend.pick(emulated=200, cpu=4096, gpu=4096), "history": 300}
     small = bytes_to_serve(backend, **usual)
     large = bytes_to_serve(backend, **usual | {size: 10 * usual[size]})
     for before, after in zip(small, large, strict=True):

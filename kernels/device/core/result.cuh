@@ -47,17 +47,13 @@ struct Result {
     num_tokens(row) = count, finish_reason(row) = outcome.finish, sum(row) = outcome.sum;
   }
 
-  // `threads` threads, numbered by `thread`: clears the reports of `count` places.
-  INLINE void clear_reports(long long place, int count, int thread, int threads) const {
+  // One whole warp: clears the best tokens and the reports of a place.
+  INLINE void clear_by_warp(long long place) const {
+    top(place).clear_by_warp();
+    Reports own = reports(place);
+    if (lane() == 0) *own.rank = 0, *own.entropy = 0, *own.num_kept = 0;
 #pragma unroll 1
-    for (int i = thread; i < count; i += threads) {
-      Reports own = reports(place + i);
-      *own.rank = 0, *own.entropy = 0, *own.num_kept = 0;
-    }
-#pragma unroll 1
-    for (int i = 0; args.max_kept && i < count; ++i)
-#pragma unroll 1
-      for (int j = thread; j < args.max_kept; j += threads) reports(place + i).kept_ids[j] = -1;
+    for (int i = lane(); i < own.max_kept; i += 32) own.kept_ids[i] = -1;
   }
 
   // The whole block: tells the row's layers where to report.

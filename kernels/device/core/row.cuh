@@ -65,6 +65,7 @@ struct Row {
   const unsigned* bitmask;
   int bitmask_words;
   int vocab, tiles, max_seq_len;
+  int positions;  // how many rows of logits a verification has for it
   bool skipped;
   LayerBits active;  // a bit for each layer that acts on this row in this launch
   Plan plan;

@@ -131,7 +131,7 @@ INLINE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory); }
 // They count towards the row's length, but no layer has observed them.
 struct AssumedDrafts {
   int count;
-  unsigned ids[kMaxAhead - 1];
+  unsigned ids[kMaxAssumed];
 };
 
 INLINE AssumedDrafts& assumed_drafts() {

@@ -44,16 +44,33 @@ NOINLINE int gather_jointly() {
   return n;
 }
 
-// Narrows the kept set to the best k tokens, for any k. Unless a late filter may bring them back
-// into play, those that could never be drawn need no ranks: a mask may have made them all tie.
-INLINE void keep_top_k(bool late) {
+// Narrows the kept set to the best k tokens from `floor` up, for any k.
+NOINLINE void keep_top_k(float floor) {
   const Plan& plan = shared().row.plan;
   double mass = plan.joint ? kept_mass() : 0;
-  float& floor = shared().kept.floor;
-  if (!late) publish(floor, fmaxf(floor, view_softmax().least_drawable()));
+  publish(shared().kept.floor, floor);
   Token last = find_rank(plan.top_k);
   if (last.id >= 0) keep_through(last);
   if (plan.joint) share_top_p(mass, weigh_kept());
+}
+
+// The draw after a wide top-k as the last filter. Tokens that could never be drawn need no ranks
+// for that, and a mask may have made them all tie. They join the set later, if a report may show
+// them.
+NOINLINE Token choose_among_many() {
+  Shared& sh = shared();
+  const Plan& plan = sh.row.plan;
+  float floor = sh.kept.floor, least = view_softmax().least_drawable();
+  keep_top_k(fmaxf(floor, least));
+  if (plan.top_p < 1) keep_top_p({0, -1});
+  Token token = draw_last(uniform(sh.first_bits.first));
+  bool shown = (plan.logprobs > 0) | (plan.given >= 0) | (sh.row.active & kReportLayers);
+  if (shown & (plan.logprobs_mode == kSampled) & (floor < least) & !(plan.top_p < 1) &&
+      count_drawable() < plan.top_k) {
+    narrow([&](Kept& kept) { kept.last = {-INF, kIntMax}, sh.view.shortlisted = false; });
+    keep_top_k(floor);
+  }
+  return token;
 }
 
 // Narrows the kept set to the first n candidates.
@@ -110,8 +127,10 @@ NOINLINE Token choose_filtered() {
     if (!late || token.id < 0) return token;
   } else if (tries_rejection(sh.row)) {
     return choose_by_rejection();
+  } else if (plan.top_k && !late) {
+    return choose_among_many();
   } else {
-    if (plan.top_k) keep_top_k(late);
+    if (plan.top_k) keep_top_k(sh.kept.floor);
     // A floor mostly leaves a few tokens.
     if (!plan.top_k && sh.kept.floor > -INF && (late || !(plan.top_p < 1))) {
       int n = gather_leaders(0, {-INF, kIntMax}, kRoundTiles);

@@ -82,20 +82,24 @@ INLINE Token open_unfiltered_view(int id, const Workspace* workspace) {
   return {raw ? load_value(row.reference, id) : value_in_view(id), id};
 }
 
-// `score_choice`, by a selection of its own.
-NOINLINE Token score_afresh(Choice choice, const Workspace* workspace, TopOutput top) {
-  const Plan& plan = shared().row.plan;
+// `score_choice` for raw and processed log-probs, by a selection of its own.
+NOINLINE Token score_unfiltered(int drawn, const Workspace* workspace, TopOutput top) {
+  Token token = open_unfiltered_view(taken_id(drawn), workspace);
+  return {score_view(token, shared().row.plan.logprobs, top), token.id};
+}
+
+// `score_choice` for "sampled" log-probs.
+NOINLINE Token score_sampled(Choice choice, TopOutput top) {
   Token token = choice.token;
-  int id = taken_id(token.id);
-  bool unfiltered = scores_unfiltered(plan);
-  if (unfiltered) {
-    token = open_unfiltered_view(id, workspace);
-  } else if (choice.certain) {
-    return {score_certain(token.id, id, plan.logprobs, top), id};
-  } else if (id != token.id) {
-    token = {value_in_view(id), id};
-  }
-  return {score_view(token, plan.logprobs, top, !unfiltered), token.id};
+  int id = taken_id(token.id), wanted = shared().row.plan.logprobs;
+  if (choice.certain) return {score_certain(token.id, id, wanted, top), id};
+  if (id != token.id) token = {value_in_view(id), id};
+  return {score_view(token, wanted, top, true), id};
+}
+
+INLINE Token score_afresh(Choice choice, const Workspace* workspace, TopOutput top) {
+  if (!scores_unfiltered(shared().row.plan)) return score_sampled(choice, top);
+  return score_unfiltered(choice.token.id, workspace, top);
 }
 
 // Defined in hooks.cuh, after the layers.
