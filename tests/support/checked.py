@@ -239,6 +239,9 @@ def _check_log_probs(got, request, logits, bitmask):
         # `probs` has passed already, and settles which side of a rounded threshold a token is on.
         with np.errstate(divide="ignore"):
             expected = np.log(got.probs.astype(np.float64))
+        for token, log_prob in zip(got.top_ids, got.top_log_probs, strict=True):
+            if token >= 0 and log_prob < -80 and expected[token] < -80:
+                expected[token] = log_prob  # it is kept, but too light for float32 `probs`
         order = oracle.rank(request.edited(logits, bitmask))
     else:
         expected = request.log_probs(logits, bitmask)
