@@ -311,7 +311,8 @@ class Engine(RuleBasedStateMachine):
             assert token >= 0
             assert request.distribution(row, slack=SLACK)[token] > 0
             if request.params.logprobs is not None:
-                assert log_prob == pytest.approx(request.log_probs(row)[token], rel=1e-5, abs=1e-2)
+                expected = request.log_probs(row)[token]  # NaN for a token forced on a row of -inf
+                assert log_prob == pytest.approx(expected, rel=1e-5, abs=1e-2, nan_ok=True)
             request.append([token], log_prob)
             if request.reason != oracle.NONE or [token] != drafts[0][depth : depth + 1]:
                 break
