@@ -106,6 +106,11 @@ def resumed(request):
     )
 
 
+def assert_identical(got, expected, name):
+    """A token that is forced on a row of -inf has the raw log-prob NaN."""
+    torch.testing.assert_close(got.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True, msg=name)
+
+
 class Engine(RuleBasedStateMachine):
     def __init__(self, backend):
         super().__init__()
@@ -263,7 +268,7 @@ class Engine(RuleBasedStateMachine):
                 None if masks is None else self.backend.tensor(masks),
             )
             for name in (*PER_TOKEN, "num_tokens"):
-                assert getattr(result, name).tolist() == getattr(expected, name).tolist(), name
+                assert_identical(getattr(result, name), getattr(expected, name), name)
             self.check_ends(result, slots)
 
     def make_positions(self, random, rows):
@@ -290,7 +295,7 @@ class Engine(RuleBasedStateMachine):
         for name, filler in PER_TOKEN.items():
             expected = torch.stack([getattr(step, name) for step in steps], 1)
             expected[~added] = filler
-            assert getattr(result, name).tolist() == expected.tolist(), name
+            assert_identical(getattr(result, name), expected, name)
         assert result.num_tokens.tolist() == added.sum(1).tolist()
         self.check_ends(result, slots)
 
