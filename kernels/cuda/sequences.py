@@ -44,6 +44,7 @@ SLOTS = KernelFile(
         "put_slots": _PUT_ARGS,
     },
     (_ADMISSION, _TABLE_PART),
+    {"kLongChanges": True},
 )
 
 

@@ -115,6 +115,7 @@ INLINE End append(const ChangeArgs& args, Row& row) {
 
   // The earliest finish, as 8 * length + reason.
   int end = 8 * (from + valid) + 7;
+  prepare_finishes(row, from, from + valid);
   for (int length = from + 1 + warp(); 8 * length < end; length += kWarps)
     if (int reason = finish_reason(row, length)) end = 8 * length + reason;
   end = block_min(end);

@@ -28,8 +28,8 @@ def table_of(words: Iterable[Sequence[int]]) -> list[int]:
 
 
 def pack_words(words: Sequence[tuple[int, ...]], field: str, capacity: Capacity) -> dict[str, Any]:
-    """The field `count` and the table `words`."""
-    distinct = list(dict.fromkeys(words))
+    """The field `count` and the table `words`, in the order of length that sieve.cuh likes."""
+    distinct = sorted(dict.fromkeys(words), key=len)
     check_words(distinct, field, capacity)
     table = table_of(distinct)
     return {"count": len(table), "words": table}

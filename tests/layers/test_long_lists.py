@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from decoding import SamplingParams
+from tests.emulator import EMULATOR
 from tests.support.backends import on
 from tests.support.checked import Allocations, Checked, seeded
 from tests.support.rows import SMALL, make_rows
@@ -52,9 +53,57 @@ def test_long_words_in_texts_that_repeat(backend, seed):
         done = end
 
 
+def planted(rng, length, words):
+    """Random tokens, with these words at their ends, and each once more before but for a token."""
+    text = rng.choices(range(3), k=length)
+    for word, end in words:
+        near = list(word)
+        near[len(word) // 2] = 3
+        text[end - 2 * len(word) : end] = near + word
+    return text
+
+
+# A change of more than 512 tokens first goes through a sieve, in which each of 16 warps has a share
+# of the places, and which has one bit for several of them beyond 32,704.
+@pytest.mark.parametrize(
+    ("prompt", "output", "end"),
+    [
+        *((700, output, output) for output in (512, 513, 544)),
+        *((700, 1600, end) for end in (1, 39, 40, 41, 100, 101, 102, 1599)),
+        (700, 32703, 32703),
+        (300, 32704, 32704),
+        (300, 33001, 32900),
+    ],
+)
+def test_words_are_found_anywhere_in_a_long_change(backend, prompt, output, end):
+    rng = random.Random(end)
+    word, marker = rng.choices(range(3), k=40), rng.choices(range(3), k=35)
+    others = [rng.choices(range(4, 9), k=n) for n in (1, 2, 2, 39, 40, 40, 41, 90)]
+    text = planted(rng, prompt + output, [(marker, 200), (word, prompt + end)])
+    settings = [
+        {"stop_words": [*others, word]},
+        {"dry_multiplier": 0.3, "dry_allowed_length": 1, "dry_breakers": [word, *others]},
+        {"thinking_budget": 1, "thinking_start": marker, "thinking_end": word},
+        {"thinking_budget": 0, "thinking_start": word, "thinking_end": marker},
+    ]
+    slots = list(range(len(settings)))
+    checked = Checked(backend, len(slots), SMALL, max_seq_len=prompt + output + 2)
+    checked.setup(slots, seeded(settings), [text[:prompt]] * 4, [text[prompt:]] * 4)
+    assert len(checked.decoder.output_ids(0)) == (end if end >= len(word) else output)
+    checked.step(make_rows("flat", len(slots), SMALL), slots)
+
+
+def test_each_of_many_end_ids_is_found_among_appended_tokens(backend):
+    ends, tokens = range(1, 600, 3), range(602)
+    decoder, slots = backend.decoder(len(tokens), 602, max_end_ids=256), list(tokens)
+    decoder.setup(slots, SamplingParams(end_ids=ends))
+    decoder.append(slots, [[token, 0] for token in tokens])
+    assert [len(x.output) for x in decoder.export(slots)] == [2 - (x in ends) for x in tokens]
+
+
 def request(kind, size):
     """One whose words have `size` tokens, and nearly match a history of zeros everywhere."""
-    word = [1] + [0] * (size - 1)
+    word = [0] * (size // 8) + [1] + [0] * (size - size // 8 - 1)
     many = [[token + 1, 0] for token in range(max(size // 2, 1))]
     return {
         "stop word": {"stop_words": [word]},
@@ -72,28 +121,32 @@ def request(kind, size):
 
 
 def work(backend, kind, size, history):
-    """The bytes of the tensors that `setup` makes, and those of a step."""
+    """The work of `setup` and that of a step: the bytes of torch's tensors, or a warp's rounds."""
     decoder = backend.decoder(1, 8192, max_bias_entries=2048, max_end_ids=2048)
     params, logits = SamplingParams(**request(kind, size)), torch.zeros(1, 8192)
+    before = EMULATOR.rounds
     with Allocations() as admitted:
         decoder.setup([0], params, [[0] * (history // 2)], [[0] * (history // 2)])
+    between = EMULATOR.rounds
     with Allocations() as stepped:
         assert decoder.forward(logits, [0]).num_tokens == 1
-    return admitted.nbytes, stepped.nbytes
+    if backend.in_torch:
+        return admitted.nbytes, stepped.nbytes
+    return between - before, EMULATOR.rounds - between
 
 
 WORDS = "stop word", "stop words", "bad word", "bad words", "breaker", "breakers", "bias"
 WORDS += "start", "end", "end ids"
 
 
-@on("cpu")
+@on("cpu", "emulated")
 @pytest.mark.parametrize("kind", WORDS)
 def test_2000_tokens_cost_a_step_a_few_times_what_one_does(backend, kind):
     assert work(backend, kind, 2000, 8000)[1] < 5 * work(backend, kind, 1, 8000)[1]
 
 
-@on("cpu")
+@on("cpu", "emulated")
 @pytest.mark.parametrize("kind", [*WORDS, "n-gram"])
 def test_a_list_and_a_history_four_times_as_long_cost_far_less_than_16_times(backend, kind):
-    small, large = work(backend, kind, 500, 1000), work(backend, kind, 2000, 4000)
+    small, large = work(backend, kind, 500, 1100), work(backend, kind, 2000, 4400)
     assert large[0] < 5.5 * small[0] and large[1] < 5.5 * small[1]

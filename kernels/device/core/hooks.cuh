@@ -162,6 +162,14 @@ INLINE bool needs_history(const Row& row, LayerBits layers, bool assuming) {
   return layers;
 }
 
+// The whole block.
+INLINE void prepare_finishes(const Row& row, int from, int to) {
+#define PREPARE(bit, name, L) \
+  if (row.state.core.uses >> bit & 1) L::prepare_finish(row, from, to);
+  LAYERS(PREPARE)
+#undef PREPARE
+}
+
 // One whole warp: the first reason why a sequence cut to `length` tokens is finished.
 INLINE int finish_reason(const Row& row, int length) {
   int first = length >= row.max_seq_len ? kLength : kNone;

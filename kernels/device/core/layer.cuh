@@ -53,6 +53,9 @@ struct Layer {
   static INLINE bool needs_history(const Row&) { return true; }
   // Any thread: whether the layer, if it does, can take the latest tokens from `assumed_drafts`.
   static INLINE bool assumes_drafts(const Row&) { return false; }
+  // The whole block, with `kLongChanges`: `finish` is about to be asked of lengths after `from`,
+  // up to `to`.
+  static INLINE void prepare_finish(const Row&, int from, int to) {}
   // One whole warp: the reason, if any, why a sequence cut to `length` tokens is finished.
   static INLINE int finish(const Row&, int length) { return kNone; }
 };

@@ -77,6 +77,12 @@ struct Gathered {
   float value[kMaxCandidates];
 };
 
+// A bit for every 2^shift places at which a word may end. See layers/common/sieve.cuh.
+struct Sieve {
+  int first_end, shift;
+  unsigned bits[1022];
+};
+
 // A row's places for what its layers report. They hold 0, and -1 for ids, until then.
 struct Reports {
   long long* rank;
@@ -118,6 +124,10 @@ struct Shared {
       float weight[kMaxCandidates];
       int by_id[kMaxCandidates];  // places in `token`, in the order of the ids
     } candidates;
+    struct {
+      Sieve sieves[2];
+      unsigned filter[2048];
+    } sifting;
   };
   alignas(16) Summary tiles[kOwn * kThreads];  // empty beyond the row's last
   unsigned short tile_queue[kMaxTiles];

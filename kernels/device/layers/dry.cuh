@@ -1,5 +1,5 @@
 #include "core/layer.cuh"
-#include "layers/common/words.cuh"
+#include "layers/common/sieve.cuh"
 
 // DRY: penalises each token that would extend a repeat of earlier text.
 //
@@ -85,11 +85,13 @@ struct DryLayer : Layer {
   static INLINE void find_breakers(Row& row, int from, int to) {
     auto& state = row.state.dry;
     const volatile long long& latest = state.breaker;
+    sift_for_words(row.tables().dry.words, state.count, 0, from, to);
 #pragma unroll 1
-    for (int end = to - warp(); end > max(from, shuffle(int(latest >> 32), 0)); end -= kWarps)
-      if (long long start = latest_start(row.tables().dry.words, state.count, end);
-          start >= 0 && lane() == 0)
-        atomicMax(&state.breaker, start << 32 | end);
+    for (int end = to - warp(); end > max(from, shuffle(int(latest >> 32), 0)); end -= kWarps) {
+      if (!passes(0, end)) continue;
+      long long start = latest_start(row.tables().dry.words, state.count, end);
+      if (start >= 0 && lane() == 0) atomicMax(&state.breaker, start << 32 | end);
+    }
   }
 
   // The whole block: brings `runs` from `from` tokens to `to`, and enters the tokens that would

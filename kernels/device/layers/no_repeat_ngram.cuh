@@ -21,13 +21,6 @@ struct NoRepeatNgramLayer : Layer {
     return warp_sum(sum);
   }
 
-  static NOINLINE Fixed raise(Fixed base, int exponent) {
-    Fixed product = 1;
-#pragma unroll 1
-    for (; exponent; exponent /= 2, base *= base) product *= exponent % 2 ? base : 1;
-    return product;
-  }
-
   // One whole warp: the bans of its share of the positions, for a longer context.
   //
   // A rolling hash rules most positions out. The others are compared, unless their token is banned
@@ -39,9 +32,9 @@ struct NoRepeatNgramLayer : Layer {
     int share = (length - context + kWarps - 1) / kWarps, top = length - 1 - warp() * share;
     int bottom = max(top - share + 1, context);
     if (top < bottom) return;
-    // No result depends on the base, and no request can know it and make up collisions.
-    Fixed base = reinterpret_cast<Fixed>(tokens) * 0x9E3779B97F4A7C15 >> 8 << 3 | 3;
-    Fixed power = raise(base, lane()), stride = raise(base, 32), far = raise(base, context);
+    Fixed base = secret_base(tokens);
+    Fixed power = power_of(base, lane()), stride = power_of(base, 32),
+          far = power_of(base, context);
     Fixed wanted = hash_back(tokens + length - 1, context, power, stride);
     Fixed hash = hash_back(tokens + top - 1, context, power, stride);
 #pragma unroll 1

@@ -1,7 +1,7 @@
 #include "core/layer.cuh"
 #include "core/reduce.cuh"
 #include "layers/common/force.cuh"
-#include "layers/common/words.cuh"
+#include "layers/common/sieve.cuh"
 
 // Forces the message and the end marker once a block of thinking has used up its budget.
 //
@@ -45,13 +45,15 @@ struct ThinkingBudgetLayer : Layer {
       __syncthreads();
     };
     if (to < state.since) move_to(from = 0, false);
+    const int* markers = row.tables().thinking_budget.markers;
+    sift_for_word(0, markers, opening, from, to);
+    sift_for_word(1, markers + closing - state.end_length, state.end_length, from, to);
     while (from < to) {
       int end = from + 1 + threadIdx.x, event = kIntMax;  // 2 * end, plus 1 if a block opens
-      bool may_open = !state.inside || end <= row.prompt_length();
-      if (first_match(end, opening, end <= to && may_open ? opening : 0) == lane())
-        event = 2 * end + 1;
-      if (first_match(end, closing, end <= to && state.inside ? state.end_length : 0) == lane())
-        event = 2 * end;
+      bool may_open = end <= to && (!state.inside || end <= row.prompt_length()) && passes(0, end);
+      bool may_close = end <= to && state.inside && passes(1, end);
+      if (first_match(end, opening, may_open ? opening : 0) == lane()) event = 2 * end + 1;
+      if (first_match(end, closing, may_close ? state.end_length : 0) == lane()) event = 2 * end;
       event = block_min(event);
       from += kThreads;
       if (event != kIntMax) move_to(from = event / 2, event % 2);
