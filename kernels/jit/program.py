@@ -80,6 +80,17 @@ def include(name: str) -> str:
     return f'#include "{name}"\n'
 
 
+@functools.lru_cache(maxsize=256)
+def _split(name: str, text: str) -> list[str]:
+    """A file's own passages, and between them the names of the files that it includes."""
+    parts, line = _INCLUDE.split(text), 1
+    for place in range(0, len(parts), 2):
+        passage = parts[place]
+        parts[place] = named(name, passage, line) if passage else ""
+        line += passage.count("\n") + 1
+    return parts
+
+
 def inline(name: str, generated: Mapping[str, str], seen: set[str]) -> str:
     """A file with what it includes, but for the files in `seen`, which gains the others."""
     if name in seen:
@@ -87,16 +98,8 @@ def inline(name: str, generated: Mapping[str, str], seen: set[str]) -> str:
     seen.add(name)
     if include(name) == INTRINSICS:
         return INTRINSICS
-    text = generated[name] if name in generated else read(name)
-    parts, line = [], 1
-    for place, part in enumerate(_INCLUDE.split(text)):
-        if place % 2:
-            parts.append(inline(part, generated, seen))
-            line += 1
-        elif part:
-            parts.append(named(name, part, line))
-            line += part.count("\n")
-    return "".join(parts)
+    parts = _split(name, generated[name] if name in generated else read(name))
+    return "".join(inline(x, generated, seen) if i % 2 else x for i, x in enumerate(parts))
 
 
 def enumerators(members: type[IntEnum], suffix: str = "") -> dict[str, int]:
@@ -174,6 +177,7 @@ def assemble(
         "kWeightless": protocol.WEIGHTLESS,
         "kMaxAssumed": protocol.MAX_ASSUMED,
         "kAssumesDrafts": False,
+        "kLongChanges": False,  # whether a sequence may gain any number of tokens at once
         **file.constants,
     }
     for members in (FinishReason, LogprobsMode, Route, Change, Purpose):
