@@ -1,5 +1,6 @@
 """Fixtures: `backend`, and a real model's logits."""
 
+import gc
 import os
 import shutil
 
@@ -14,6 +15,11 @@ from tests.support.rows import load_real_logits  # noqa: E402
 
 def pytest_configure():
     torch.set_num_threads(1)  # the tensors are small, and workers share the cores
+    gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk through all of torch and transformers
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -105,7 +105,7 @@ def test_so_are_a_shard_and_layers_alone(backend, without_gc):
 
 
 @alone
-def test_users_have_room_for_many_layers_and_fields(backend, tmp_path):
+def test_users_have_room_for_many_layers_and_fields(backend):
     """These take the wide set of layers, and a state that a warp moves in two parts."""
     text = (
         "__device__ float edit(float z, int t, const Request& r) { return z + (t == r.fields.n); }"
@@ -121,9 +121,7 @@ def test_users_have_room_for_many_layers_and_fields(backend, tmp_path):
         layer(f"Idle{i}", fields=dict.fromkeys("abc", torch.int64), pack=lambda *_: None)
         for i in range(15)
     ]
-    last = layer(
-        "Last", cuda_layer(tmp_path, text), fields={"n": torch.int64}, pack=pack, edit=edit
-    )
+    last = layer("Last", cuda_layer(text), fields={"n": torch.int64}, pack=pack, edit=edit)
     decoder = backend.decoder(2, 9, layers=[*idle, last])
     decoder.setup(
         [0, 1], [SamplingParams(temperature=0, top_k=k, frequency_penalty=0.3) for k in (4, 0)]

@@ -67,14 +67,18 @@ class Emulator:
     """Implements `decoding.kernels.jit.runtime.Runtime`."""
 
     name, multiprocessors = "cuda", 2
+    rounds = 0
+    """Counts the warps' votes, shuffles and barriers: a measure of work that repeats exactly."""
 
     def launcher(self, program, kernel):
-        function = getattr(build(program.source), f"emulate_{kernel}")
+        library = build(program.source)
+        function = getattr(library, f"emulate_{kernel}")
 
         def launch(blocks, arguments):
             assert 0 < blocks < 2**31
             fault = function(bytes(arguments), blocks, programs.THREADS, program.shared_bytes)
             assert not fault, f"in the kernel {kernel}, {FAULTS[fault]}"
+            self.rounds += library.emulated_rounds()
 
         return launch
 

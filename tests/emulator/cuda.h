@@ -7,7 +7,6 @@
 // memory starts out as garbage, and threads that wait for each other in vain end the launch. So do
 // two warps that are one wave on AMD's GPUs, if they wait at different barriers.
 #include <math.h>
-#include <setjmp.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -36,7 +35,8 @@ constexpr int kMostThreads = 1024, kStackBytes = 1 << 16;
 enum Wait { kReady, kAtWarp, kAtBlock, kDone };
 enum Fault { kNoFault, kHung, kOverrun, kSplitWave };
 
-static jmp_buf scheduler, fibers[kMostThreads];
+using Place = void* [5];  // for gcc's own setjmp, which is several times as quick as libc's
+static Place scheduler, fibers[kMostThreads];
 static Wait waits[kMostThreads];
 static uint64_t posted[2][kMostThreads];
 static int turn[kMostThreads], started;
@@ -44,10 +44,19 @@ static void* outermost[kMostThreads];          // the frame of each fiber's `fib
 static uintptr_t barriers[kMostThreads / 32];  // a hash of the calls that led each warp to its last
 static void (*entry)();
 static bool backwards;
+static int rounds;  // how often in this launch a warp has run until it had to wait
 
-inline void wait(Wait reason) {
+inline int ordered(int i, int n) { return backwards ? n - 1 - i : i; }
+inline bool lane_runs(int turn) { return threadIdx.x % 32 == ordered(turn, 32); }
+
+__attribute__((noinline)) static void go_to(Place place) { __builtin_longjmp(place, 1); }
+
+// Each lane hands over to the next, and the last one to the scheduler.
+static void wait(Wait reason) {
   waits[threadIdx.x] = reason;
-  if (!_setjmp(fibers[threadIdx.x])) _longjmp(scheduler, 1);
+  if (__builtin_setjmp(fibers[threadIdx.x])) return;
+  if (threadIdx.x == started || lane_runs(31)) go_to(scheduler);
+  go_to(fibers[threadIdx.x += backwards ? -1 : 1]);
 }
 
 // A frame starts with the address of its caller's frame, and then the address to return to.
@@ -70,9 +79,10 @@ static void fiber_main() {
   }
 }
 
-__attribute__((noinline)) static void resume(int thread) {
-  threadIdx.x = thread;
-  if (!_setjmp(scheduler)) _longjmp(fibers[thread], 1);
+__attribute__((noinline)) static void resume_warp(int first) {
+  ++rounds;
+  threadIdx.x = first + ordered(0, 32);
+  if (!__builtin_setjmp(scheduler)) go_to(fibers[threadIdx.x]);
 }
 
 __attribute__((noinline)) static void start(int thread) {
@@ -81,15 +91,13 @@ __attribute__((noinline)) static void start(int thread) {
   context.uc_stack = {malloc(kStackBytes), 0, kStackBytes};
   makecontext(&context, fiber_main, 0);
   threadIdx.x = thread;
-  if (!_setjmp(scheduler)) setcontext(&context);
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
-
-inline int ordered(int i, int n) { return backwards ? n - 1 - i : i; }
 
 // Runs a warp up to its next block barrier or its end. False if its lanes part ways.
 static bool run_warp(int first) {
   while (true) {
-    for (int i = 0; i < 32; ++i) resume(first + ordered(i, 32));
+    resume_warp(first);
     for (int i = 1; i < 32; ++i)
       if (waits[first + i] != waits[first]) return false;
     if (waits[first] != kAtWarp) return true;
@@ -111,7 +119,7 @@ static Fault run_block(int threads) {
 
 static Fault launch(void (*kernel)(), int blocks, int threads, int shared_bytes) {
   for (; started < threads; ++started) start(started);
-  entry = kernel;
+  entry = kernel, rounds = 0;
   backwards = !backwards;
   gridDim.x = blocks;
   for (int b = 0; b < blocks; ++b) {
@@ -143,7 +151,9 @@ inline const uint64_t* exchange(T x) {
 template <class T, class Join>
 inline T reduce(T x, Join join) {
   const uint64_t* values = exchange(x);
-  T result = bits_as<T>(values[0]);
+  static T result;  // the lane that runs first works it out for all
+  if (!lane_runs(0)) return result;
+  result = bits_as<T>(values[0]);
   for (int i = 1; i < 32; ++i) result = join(result, bits_as<T>(values[i]));
   return result;
 }
@@ -156,6 +166,8 @@ inline T update(T* address, Change change) {
 }
 
 }  // namespace emulator
+
+extern "C" int emulated_rounds() { return emulator::rounds; }
 
 #define EMULATE(name, Arguments)                                                              \
   extern "C" int emulate_##name(void* arguments, int blocks, int threads, int shared_bytes) { \

@@ -71,7 +71,7 @@ def test_the_watermark_shows_in_a_real_models_text(example, backend, capsys):
     assert abs(float(scores["plain"])) < 4 < float(scores["marked"])
 
 
-def test_the_cuda_of_the_page_on_layers_compiles(tmp_path):
+def test_the_cuda_of_the_page_on_layers_compiles():
     for block in code_blocks("docs/writing-a-layer.md", "cuda"):
-        cls = cuda_layer(tmp_path, block, fields={"token": torch.int64, "rate": torch.float32})
+        cls = cuda_layer(block, fields={"token": torch.int64, "rate": torch.float32})
         assert nvrtc([cls]).startswith(b"\x7fELF")

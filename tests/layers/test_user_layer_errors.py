@@ -116,12 +116,13 @@ def test_nvrtc_compiles_users_functions(capability):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_a_compile_error_shows_the_users_file_line_and_text(tmp_path, encoding):
+def test_a_compile_error_shows_the_users_file_line_and_text(encoding):
     text = f"// größer {{\r\n{EDIT} {{\r\n  return logit + request.fields.bais;\r\n}} // end"
+    cls = cuda_layer(text.encode(encoding), fields={"bias": torch.float32})
     with pytest.raises(CompileError) as caught:
-        nvrtc([cuda_layer(tmp_path, text.encode(encoding), fields={"bias": torch.float32})])
+        nvrtc([cls])
     message = str(caught.value)
-    assert f"{tmp_path}/my layer.cuh(3): error" in message
+    assert f"{cls.cuda_file}(3): error" in message
     assert "return logit + request.fields.bais;" in message
     assert message.count(": error") == 1
 
@@ -140,26 +141,26 @@ def test_a_compile_error_shows_the_users_file_line_and_text(tmp_path, encoding):
         ),
     ],
 )
-def test_other_faults_of_the_file_are_named(tmp_path, text, message):
+def test_other_faults_of_the_file_are_named(text, message):
     with pytest.raises(CompileError, match=message):
-        nvrtc([cuda_layer(tmp_path, text)])
+        nvrtc([cuda_layer(text)])
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_the_constructor_reports_the_compile_error(tmp_path):
-    cls = cuda_layer(tmp_path, f"{EDIT} {{\n  return logti;\n}}")
+def test_on_a_gpu_the_constructor_reports_the_compile_error():
+    cls = cuda_layer(f"{EDIT} {{\n  return logti;\n}}")
     with pytest.raises(CompileError, match=r"my layer.cuh\(2\): error.*logti"):
         DynamicDecodeLayer(2, 9, device="cuda", layers=[cls])
 
 
-def test_a_fused_layer_may_have_any_class_name(tmp_path):
+def test_a_fused_layer_may_have_any_class_name():
     """Also one that the kernels use, a keyword, or none of C++. So may the types in its file."""
     text = "struct Layer {}; struct Fused {};\n"
     text += f"{EDIT} {{ return logit + (token == request.fields.n); }}"
     names = "Plan", "ThresholdLayer", "PenaltyLayer", "Penalty", "class", "Größe 2"
     members = {"fields": {"n": torch.int32}, "pack": lambda self, params: {"n": 4}}
     with emulated():
-        decoder = decoder_with(*(cuda_layer(tmp_path, text, name=x, **members) for x in names))
+        decoder = decoder_with(*(cuda_layer(text, name=x, **members) for x in names))
     decoder.setup([0], SamplingParams(temperature=0))
     logits = torch.eye(9)[:1] * (len(names) - 0.5)
     assert decoder.forward(logits, [0]).token_ids.tolist() == [4]

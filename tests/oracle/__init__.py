@@ -6,6 +6,7 @@ Edits are defined in float32, so that the same values tie; all that follows is f
 """
 
 import copy
+import functools
 import math
 
 import numpy as np
@@ -141,7 +142,12 @@ def first_temperature(params):
 
 def rank(values):
     """All ids, by falling value; ties go to the lower id."""
-    return np.argsort(-values, kind="stable")
+    return _ranked(np.asarray(values, dtype=np.float64).tobytes()).copy()
+
+
+@functools.lru_cache(maxsize=4)  # a check asks about the same row several times
+def _ranked(row):
+    return np.argsort(-np.frombuffer(row), kind="stable")
 
 
 def log_softmax(z, temperature=1.0):

@@ -28,8 +28,9 @@ def capture(step):
 
 
 def free_gpu_memory():
-    gc.collect()
-    torch.cuda.empty_cache()
+    if torch.cuda.is_available():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def require_gpu_memory(gibibytes):

@@ -1,7 +1,9 @@
 """Layers as users write them."""
 
+import hashlib
 import importlib
 import math
+import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -137,7 +139,13 @@ def nvrtc(layers, capability=(9, 0), file=REWRITE):
     return compiler.compile_cached(program.source, capability, program.options)
 
 
-def cuda_layer(tmp_path, text, **members):
-    path = tmp_path / "my layer.cuh"
-    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+def cuda_layer(text, **members):
+    """Its file's path follows from the text, because the kernel cache goes by both."""
+    data = text if isinstance(text, bytes) else text.encode()
+    path = compiler.cache_folder() / "layers" / hashlib.sha256(data).hexdigest() / "my layer.cuh"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(str(os.getpid()))
+        draft.write_bytes(data)
+        draft.replace(path)
     return layer(cuda_file=path, edit=nothing, **members)
