@@ -110,6 +110,16 @@ def steps(backend):
     read(decoder.forward(placed(backend, rows, 1), slots, mask, True, forced_ids=forced))
     long = SamplingParams(no_repeat_ngram_size=40, repetition_penalty=1.2, penalty_window=550)
     decoder.setup([6], long, [PROMPT * 60], [PROMPT])
+    word = [*PROMPT * 4, 5]  # so many tokens of words and of output go through the sieve
+    sifted = SamplingParams(
+        stop_words=[[*word, 8], [8, 8]],
+        dry_multiplier=1,
+        dry_breakers=[word],
+        thinking_budget=900,
+        thinking_start=word,
+        thinking_end=[*word, 8],
+    )
+    decoder.setup([4], sifted, [PROMPT], [PROMPT * 60])
     padded = backend.tensor([[*PROMPT, -1]])
     decoder.setup([5], SamplingParams(), padded, padded)
     rows[0, 17], rows[1, 1999], rows[2] = math.nan, math.inf, -math.inf

@@ -150,3 +150,19 @@ def test_2000_tokens_cost_a_step_a_few_times_what_one_does(backend, kind):
 def test_a_list_and_a_history_four_times_as_long_cost_far_less_than_16_times(backend, kind):
     small, large = work(backend, kind, 500, 1100), work(backend, kind, 2000, 4400)
     assert large[0] < 5.5 * small[0] and large[1] < 5.5 * small[1]
+
+
+@on("emulated")
+@pytest.mark.parametrize("kind", ["stop word", "n-gram"])
+def test_a_thue_morse_pattern_costs_no_more_than_another(backend, kind):
+    """Modulo a power of two, its hash is that of its mean under every base."""
+
+    def rounds(pattern):
+        word, run = pattern + [1] * 1000, [1] * 5000
+        params = {"stop_words": [word]} if kind == "stop word" else {"no_repeat_ngram_size": 2025}
+        decoder, before = backend.decoder(1, 8192), EMULATOR.rounds
+        decoder.setup([0], SamplingParams(**params), [[1]], [run + word])
+        return EMULATOR.rounds - before
+
+    pattern = [2 * (place.bit_count() % 2) for place in range(1024)]
+    assert rounds(pattern) < 1.2 * rounds([3, *pattern[1:]])

@@ -1,5 +1,6 @@
 #include "core/layer.cuh"
 #include "layers/common/bans.cuh"
+#include "layers/common/hash.cuh"
 #include "layers/common/words.cuh"
 
 // Bans each token that has followed the sequence's last n - 1 tokens before.
@@ -13,12 +14,13 @@ struct NoRepeatNgramLayer : Layer {
   // Up to this many tokens of context are compared at every position.
   static constexpr int kShort = 16;
 
-  // One whole warp: the sum of `from[-j] * base^j` for j < n, given each lane's base^lane.
-  static NOINLINE Fixed hash_back(const int* from, int n, Fixed power, Fixed stride) {
-    Fixed sum = 0;
+  // One whole warp: the hash of the n tokens up to `last`, given each lane's base^lane.
+  static NOINLINE unsigned hash_back(const int* last, int n, unsigned power, unsigned stride) {
+    unsigned sum = 0;
 #pragma unroll 1
-    for (int j = lane(); j < n; j += 32, power *= stride) sum += from[-j] * power;
-    return warp_sum(sum);
+    for (int j = lane(); j < n; j += 32, power = times(power, stride))
+      sum = times(last[-j] + 1, power, sum);
+    return warp_sum(Fixed(sum)) % kPrime;
   }
 
   // One whole warp: the bans of its share of the positions, for a longer context.
@@ -32,20 +34,22 @@ struct NoRepeatNgramLayer : Layer {
     int share = (length - context + kWarps - 1) / kWarps, top = length - 1 - warp() * share;
     int bottom = max(top - share + 1, context);
     if (top < bottom) return;
-    Fixed base = secret_base(tokens);
-    Fixed power = power_of(base, lane()), stride = power_of(base, 32),
-          far = power_of(base, context);
-    Fixed wanted = hash_back(tokens + length - 1, context, power, stride);
+    unsigned base = secret_base(tokens), far = power_of(base, context);
+    unsigned power = power_of(base, lane()), stride = power_of(base, 32);
+    unsigned wanted = hash_back(tokens + length - 1, context, power, stride);
     Fixed hash = hash_back(tokens + top - 1, context, power, stride);
 #pragma unroll 1
-    for (; top >= bottom; top -= 32, power *= stride) {
+    for (; top >= bottom; top -= 32, power = times(power, stride)) {
       int position = top - lane();
       Fixed change = 0;
-      if (position > bottom)
-        change = (tokens[position - 1 - context] * far - tokens[position - 1]) * power;
+      if (position > bottom) {
+        unsigned leaving = kPrime - (tokens[position - 1] + 1);
+        change = times(times(tokens[position - 1 - context] + 1, far, leaving), power);
+      }
       Fixed through = hash + warp_inclusive_sum(change);
       hash = shuffle(through, 31);
-      int token = position >= bottom && through - change == wanted * power ? tokens[position] : -1;
+      bool alike = (through - change) % kPrime == times(wanted, power);
+      int token = position >= bottom && alike ? tokens[position] : -1;
       if (token >= 0 && static_cast<volatile int*>(bits)[token / 32] >> token % 32 & 1) token = -1;
 #pragma unroll 1
       while (unsigned votes = ballot(token >= 0)) {

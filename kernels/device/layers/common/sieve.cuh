@@ -3,6 +3,7 @@
 // A change of many tokens would otherwise compare the whole list at each of them. What passes is
 // still compared, so no result depends on a hash. Without `kLongChanges`, every place passes.
 
+#include "layers/common/hash.cuh"
 #include "layers/common/words.cuh"
 
 constexpr int kSieveBits = 8 * sizeof(Sieve::bits);
@@ -31,7 +32,7 @@ INLINE bool open_sieve(int sieve, int count, int from, int to) {
 }
 
 // One whole warp, for its share of the ends up to `to`: lets those pass whose last n tokens lie
-// from `first` on and have a `wanted` hash. A token j places from the end adds (id + 1) * base^j.
+// from `first` on and have a `wanted` hash.
 template <class Wanted>
 INLINE void sift(int sieve, int n, int first, int to, Wanted wanted) {
   Sieve& own = shared().sifting.sieves[sieve];
@@ -42,13 +43,14 @@ INLINE void sift(int sieve, int n, int first, int to, Wanted wanted) {
   unsigned base = secret_base(tokens), far = power_of(base, n), carry = 0;
 #pragma unroll 1
   for (int position = begin + lane(); position - lane() < high; position += 32) {
-    unsigned hash = lane() ? 0 : carry * base, factor = base;
-    if (position < high) hash += tokens[position] + 1;
-    if (position < high && position - n >= begin) hash -= (tokens[position - n] + 1) * far;
+    unsigned hash = times(lane() ? 0 : carry, base, position < high ? tokens[position] + 1 : 0);
+    if (position < high && position - n >= begin)
+      hash = times(tokens[position - n] + 1, kPrime - far, hash);
+    unsigned factor = base;
 #pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2, factor *= factor) {
+    for (int distance = 1; distance < 32; distance *= 2, factor = times(factor, factor)) {
       unsigned before = shuffle_up(hash, distance);
-      hash += lane() >= distance ? before * factor : 0;
+      hash = times(lane() >= distance ? before : 0, factor, hash);
     }
     carry = shuffle(hash, 31);
     if (int end = position + 1; end <= high && end - n >= begin && wanted(hash)) {
@@ -62,7 +64,7 @@ INLINE void sift(int sieve, int n, int first, int to, Wanted wanted) {
 INLINE void sift_for_word(int sieve, const int* word, int n, int from, int to) {
   if (!open_sieve(sieve, n, from, to)) return;
   unsigned base = secret_base(shared().row.tokens()), own = 0;
-  for (int i = 0; i < n; ++i) own = own * base + word[i] + 1;
+  for (int i = 0; i < n; ++i) own = times(own, base, word[i] + 1);
   sift(sieve, n, 0, to, [&](unsigned hash) { return hash == own; });
   __syncthreads();
 }
@@ -89,8 +91,8 @@ INLINE void sift_for_words(const int* words, int count, int first, int from, int
   for (int head = threadIdx.x; head < count; head += kThreads) {
     if (words[head] >= 0) continue;
     unsigned hash = ~words[head] + 1, power = base;
-    for (int i = head + 1; i < count && words[i] >= 0; ++i, power *= base)
-      hash += (words[i] + 1) * power;
+    for (int i = head + 1; i < count && words[i] >= 0; ++i, power = times(power, base))
+      hash = times(words[i] + 1, power, hash);
     visit_filter_bits(hash, [](unsigned& word, unsigned bit) { atomicOr(&word, bit); });
   }
   __syncthreads();

@@ -52,15 +52,3 @@ NOINLINE int latest_start(const int* words, int count, int end) {
              [&](int, int start) { latest = max(latest, start); });
   return warp_max(latest);
 }
-
-// Any thread: the base of a slot's rolling hashes. No request can know it and make up collisions.
-INLINE Fixed secret_base(const int* tokens) {
-  return reinterpret_cast<Fixed>(tokens) * 0x9E3779B97F4A7C15 >> 8 << 3 | 3;
-}
-
-NOINLINE Fixed power_of(Fixed base, int exponent) {
-  Fixed product = 1;
-#pragma unroll 1
-  for (; exponent; exponent /= 2, base *= base) product *= exponent % 2 ? base : 1;
-  return product;
-}
