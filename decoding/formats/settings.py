@@ -41,6 +41,8 @@ def known_names(source: Mapping[str, Any]) -> Fields:
         for name, value in found.items():
             if given.setdefault(name, value) is not value and given[name] != value:
                 warn(f"{name} is given twice, with different values; the nested one is used")
+    if given.get("return_logprob") is False:  # SGLang then reads no number
+        given.pop("top_logprobs_num", None)
     return given
 
 
@@ -179,6 +181,8 @@ def _logprobs(rest: Fields, fields: Fields) -> None:
     wanted, top = rest.pop("logprobs", UNSET), rest.pop("top_logprobs", 0)
     if wanted is False and top:
         raise ValueError(f"top_logprobs={brief(top)} needs logprobs to be true")
+    if -1 in (wanted, top):
+        raise ValueError("logprobs or top_logprobs is -1, for all tokens; ask for a number of them")
     if wanted is True or top:
         fields["logprobs"] = top
     elif wanted is not UNSET:
@@ -194,6 +198,8 @@ def _logprobs(rest: Fields, fields: Fields) -> None:
 def _strategy(rest: Fields, fields: Fields) -> None:
     """Sampling, greedy decoding or beam search."""
     search, sample = rest.pop("use_beam_search", None), rest.pop("do_sample", None)
+    if "n" in rest and fields.get("beam_width", 1) > 1:
+        fields["n_best"] = rest["n"]
     choices, best_of = rest.pop("n", 1), rest.pop("best_of", None)
     width = rest.pop("beam_width", None)
     if search and width in (None, 1):

@@ -5,7 +5,7 @@ Checked against vLLM 0.35, SGLang 1.0, transformers 5.27, llama.cpp's server and
 names that their earlier releases took are kept, since clients still send them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Flag, auto
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -66,6 +66,16 @@ def _is_negative(value: Any) -> bool:
     return isinstance(value, int | float) and value < 0
 
 
+def _is_off_by(key: str) -> Callable[[Any], bool]:
+    return lambda value: not (value.get(key, value) if isinstance(value, Mapping) else value)
+
+
+def _budget_of(thinking: Any) -> Any:
+    """Anthropic's messages have an object; its other forms concern the chat template."""
+    budget = thinking.get("budget_tokens") if isinstance(thinking, Mapping) else None
+    return UNSET if budget is None else budget
+
+
 def _is_default_order(samplers: Any) -> bool:
     """llama.cpp's clients send its default order back, as names or as letters."""
     filters = ["top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
@@ -118,6 +128,8 @@ SPELLINGS: dict[str, Served | Lacking] = {
     "thinking_budget": Served(SGLANG, "thinking_budget", int, lambda n: None if n < 0 else n),
     "reasoning_budget_tokens": Served(LLAMA, "thinking_budget", int, _none_for(-1)),
     "thinking_budget_tokens": Served(LLAMA, "thinking_budget", int, _none_for(-1)),
+    "max_thinking_tokens": Served(SGLANG, "thinking_budget", int),
+    "thinking": Served(VLLM | SGLANG, "thinking_budget", Any, _budget_of),
     "reasoning_budget_start_tag": Served(LLAMA, "start_tag", str),
     "reasoning_budget_end_tags": Served(LLAMA, "end_tags", Any),
     "reasoning_budget_end_tag": Served(LLAMA, "end_tags", str, lambda tag: [tag]),
@@ -146,6 +158,7 @@ SPELLINGS: dict[str, Served | Lacking] = {
     "ignore_eos": Served(VLLM | SGLANG | LLAMA, "ignore_eos", bool),
     "max_completion_tokens": Served(VLLM | SGLANG | LLAMA, "max_tokens", int, _none_for(-1)),
     "max_tokens": Served(OPENAI, "max_tokens", int, _none_for(-1)),
+    "max_output_tokens": Served(VLLM | SGLANG, "max_tokens", int),
     "max_new_tokens": Served(SGLANG | HF, "max_tokens", int),
     "n_predict": Served(LLAMA, "max_tokens", int, _none_for(-1, -2)),
     "num_predict": Served(OLLAMA, "max_tokens", int, lambda n: n if n > 0 else None),
@@ -155,10 +168,11 @@ SPELLINGS: dict[str, Served | Lacking] = {
     "logprobs": Served(OPENAI, "logprobs", StrictBool | int),
     "n_probs": Served(LLAMA, "logprobs", int, lambda n: n if n > 0 else None),
     "return_logprob": Served(SGLANG, "logprobs", bool, lambda wanted: wanted or None),
-    "top_logprobs": Served(OPENAI, "top_logprobs", Count),
+    "top_logprobs": Served(OPENAI, "top_logprobs", Annotated[int, Field(ge=-1)]),
     "top_logprobs_num": Served(SGLANG, "top_logprobs", Count),
     "logprob_token_ids": Served(VLLM, "logprob_ids", Ids),
     "token_ids_logprob": Served(SGLANG, "logprob_ids", Ids),
+    "return_sampling_mask": Served(SGLANG, "return_kept", bool),
     "post_sampling_probs": Served(
         LLAMA, "logprobs_mode", bool, lambda on: "sampled" if on else "raw"
     ),
@@ -184,11 +198,11 @@ SPELLINGS: dict[str, Served | Lacking] = {
     "n_indent": Lacking(LLAMA),
     "penalize_nl": Lacking(LLAMA, bool),
     "penalize_newline": Lacking(OLLAMA, bool),
-    "repetition_detection": Lacking(VLLM),
+    "repetition_detection": Lacking(VLLM, _is_off_by("max_pattern_size")),
     "trace_decode_token_ids": Lacking(VLLM),
     "logits_processors": Lacking(VLLM),
     "watermarking": Lacking(VLLM),
-    "watermark": Lacking(SGLANG),
+    "watermark": Lacking(SGLANG, _is_off_by("enabled")),
     "custom_logit_processor": Lacking(SGLANG),
     "dynamic_temperature": Lacking(OTHER),
     "mirostat_mode": Lacking(OTHER),

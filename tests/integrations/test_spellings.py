@@ -63,6 +63,11 @@ APPLIED = [({name: value}, {name: value}) for name, value in SAME_NAMES.items()]
     ({"thinking_token_budget": 5}, {"thinking_budget": 5}),
     ({"reasoning_budget_tokens": 5}, {"thinking_budget": 5}),
     ({"thinking_budget_tokens": 5}, {"thinking_budget": 5}),
+    ({"max_thinking_tokens": 5}, {"thinking_budget": 5}),
+    ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, {"thinking_budget": 1024}),
+    ({"thinking": {"type": "adaptive"}}, {}),
+    ({"max_output_tokens": 9}, {"max_tokens": 9}),
+    ({"return_sampling_mask": True}, {"return_kept": True}),
     ({"custom_params": {"thinking_budget": 5, "top_k": 1}}, {"thinking_budget": 5}),
     ({"reasoning_budget_start_tag": "<a"}, {"thinking_start": list(b"<a")}),
     ({"reasoning_budget_end_tag": "a>"}, {"thinking_end": list(b"a>")}),
@@ -129,6 +134,7 @@ OFF = [
     *[({"num_predict": n}, {"max_tokens": 5}) for n in (0, -1, -2)],
     ({"n_probs": 0}, {"logprobs": 5}),
     ({"return_logprob": False, "top_logprobs_num": 0}, {"logprobs": 5}),
+    ({"return_logprob": False, "top_logprobs_num": 3}, {"logprobs": 5}),
     ({"logprobs": False}, {"logprobs": 5, "logprob_ids": [1], "return_rank": True}),
     ({"post_sampling_probs": False}, {"logprobs_mode": "sampled"}),
     ({"ignore_eos": True}, {"end_ids": [2]}),
@@ -156,11 +162,11 @@ LACKING = {
     "n_indent": (4, 0),
     "penalize_nl": (False, True),
     "penalize_newline": (False, True),
-    "repetition_detection": ({"max_pattern_size": 4}, None),
+    "repetition_detection": ({"max_pattern_size": 4}, {"max_pattern_size": 0, "min_count": 0}),
     "trace_decode_token_ids": ([0], []),
     "logits_processors": (["mine.Processor"], []),
     "watermarking": (True, False),
-    "watermark": ({"key": 1}, None),
+    "watermark": ({"key": 1}, {"enabled": False}),
     "custom_logit_processor": ("{}", None),
     "dynamic_temperature": (True, False),
     "mirostat_mode": (2, 0),
@@ -190,6 +196,17 @@ def test_a_sampler_that_is_lacking_is_named_unless_it_is_neutral(name):
             assert from_openai(request) == SamplingParams()
         assert [warning.filename for warning in caught] == [__file__]
     assert from_openai({name: neutral}) == SamplingParams()
+
+
+def test_n_counts_the_results_of_a_search_that_the_defaults_ask_for():
+    params = from_openai({"n": 3}, SamplingParams.server_defaults({"num_beams": 4}))
+    assert (params.beam_width, params.n_best) == (4, 3)
+
+
+@pytest.mark.parametrize("body", [{"logprobs": -1}, {"logprobs": True, "top_logprobs": -1}])
+def test_the_log_probs_of_all_tokens_are_refused_by_name(body):
+    with pytest.raises(ValueError, match="is -1, for all tokens"):
+        from_openai(body)
 
 
 def test_a_config_sets_the_order_that_a_request_cannot():
