@@ -41,15 +41,24 @@ class _Thinking:
         self._start, self._end = Matcher([start]), Matcher([end])
         self._state = START
         self._inside = False
+        self.undecided: deque[int] = deque()
+        """The last tokens, while they may be the beginning of the start."""
 
-    def push(self, token: int) -> bool:
-        """Whether the token lies in a block, or opens or closes one."""
+    def push(self, token: int) -> tuple[list[int], bool]:
+        """The tokens that this one decides, and whether they lie in a block or in its markers."""
         awaited = self._end if self._inside else self._start
         self._state = awaited.step(self._state, token)
-        if not awaited.found[self._state]:
-            return self._inside
-        self._state, self._inside = START, not self._inside
-        return True
+        self.undecided.append(token)
+        thought = self._inside or bool(awaited.found[self._state])
+        keep = 0 if thought else awaited.partial[self._state]
+        if awaited.found[self._state]:
+            self._state, self._inside = START, not self._inside
+        return [self.undecided.popleft() for _ in range(len(self.undecided) - keep)], thought
+
+    def __copy__(self) -> Self:
+        fork = object.__new__(type(self))
+        vars(fork).update(vars(self), undecided=self.undecided.copy())
+        return fork
 
 
 class _Progress(NamedTuple):
@@ -112,6 +121,7 @@ class StopStrings:
             self._thinking = _Thinking(start, end)
             for token in prompt:
                 self._thinking.push(token)
+            self._thinking.undecided.clear()
 
         self._may_stop = False
         self._held: deque[str] = deque()  # characters; "" for those of a skipped token's name
@@ -132,24 +142,19 @@ class StopStrings:
         ids = _ints(tokens)
         if min(ids, default=0) < 0:
             raise ValueError(f"tokens must be at least 0, not {min(ids)}; leave out the padding")
-        chunks = []
-        for token in ids:
-            if self.matched is not None:
-                break
-            text, skipped = self._detokenizer.push(token)
-            self._may_stop = self._detokenizer.pushed > self._min_tokens
-            if self._thinking and self._thinking.push(token):
-                self._may_stop = False
-                chunks.append(self._read(text, hold=False))
-            else:
-                chunks.append(self._read(text, skipped))
-        return "".join(chunks)
+        if not self._thinking:
+            return self._take(ids)
+        return "".join([self._take(*self._thinking.push(token)) for token in ids])
 
     def flush(self) -> str:
         """Return what is held back. Call this when the request has ended for another reason."""
+        text = ""
+        if self._thinking:
+            text = self._take(self._thinking.undecided)
+            self._thinking.undecided.clear()
         if self.matched is not None:
-            return ""
-        return self._read(self._detokenizer.flush(), hold=False)
+            return text
+        return text + self._read(self._detokenizer.flush(), hold=False)
 
     def __copy__(self) -> Self:
         fork = object.__new__(type(self))
@@ -160,6 +165,16 @@ class StopStrings:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return copy.copy(self)
+
+    def _take(self, tokens: Iterable[int], thought: bool = False) -> str:
+        chunks = []
+        for token in tokens:
+            if self.matched is not None:
+                break
+            text, skipped = self._detokenizer.push(token)
+            self._may_stop = not thought and self._detokenizer.pushed > self._min_tokens
+            chunks.append(self._read(text, hold=False) if thought else self._read(text, skipped))
+        return "".join(chunks)
 
     def _read(self, text: str, skipped: str = "", hold: bool = True) -> str:
         """Match a token's text, or the name of one that is skipped; return what may be shown."""

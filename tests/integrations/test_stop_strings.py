@@ -98,6 +98,22 @@ def test_no_stop_counts_inside_a_block_of_thinking(prompt, output, text):
     assert (helper.push(output), helper.matched) == (text, "Q:")
 
 
+@pytest.mark.parametrize(
+    ("prompt", "output", "text", "matched"),
+    [
+        ([], [3, 4, 5, 1, 2, 5], "Q:x</t>x", None),
+        ([], [5, 3, 3, 4], "x", "Q"),  # the first is no start after all
+        ([], [5, 3], "x", "Q"),  # nor is the last
+        ([3], [4, 3], ":Q", None),
+    ],
+)
+def test_no_stop_counts_in_a_start_of_several_tokens(prompt, output, text, matched):
+    first = StopStrings(THOUGHT, "Q", prompt, thinking_start=[3, 4], thinking_end=[1, 2])
+    shown = first.push(output[:2])
+    for helper in copy.copy(first), first:
+        assert (shown + helper.push(output[2:]) + helper.flush(), helper.matched) == (text, matched)
+
+
 def test_thinking_streams_at_once_and_its_markers_may_be_special():
     helper = StopStrings(THOUGHT, "Q:", thinking_start=6, thinking_end=6)
     assert [helper.push(token) for token in (6, 3, 4, 6, 3, 4)] == ["", "Q", ":", "", "", ""]
