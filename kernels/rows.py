@@ -91,3 +91,13 @@ class Rows:
 
 
 EVERY_ROW = Rows()
+
+
+def by_size(sizes: Tensor) -> list[Rows]:
+    """Groups of rows of like size, so that the CPU does not pad many short rows to a long one."""
+    if not on_host(sizes):
+        return [EVERY_ROW]
+    groups: dict[int, list[int]] = {}
+    for row, size in enumerate(sizes.tolist()):
+        groups.setdefault(max(size, 256).bit_length() // 2, []).append(row)
+    return [Rows.listed(rows, len(sizes)) for rows in groups.values()]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from decoding.kernels.portable.rules import ban_
 from decoding.kernels.protocol import Stage
-from decoding.kernels.rows import bound
+from decoding.kernels.rows import bound, by_size
 from decoding.layers.base import BaseSamplingLayer, Tables, Values
 from decoding.layers.core.substrings import repeats
 from decoding.params import SamplingParams
@@ -30,6 +30,12 @@ class NoRepeatNgramLayer(BaseSamplingLayer):
         return {"size": params.no_repeat_ngram_size, "marks": -1}
 
     def edit(self, logits: Tensor, slots: Tensor) -> None:
+        for rows in by_size(self._slots.storage.core.length[slots]):
+            own = rows.take(logits)
+            self._ban(own, rows.take(slots))
+            rows.put_(logits, own)
+
+    def _ban(self, logits: Tensor, slots: Tensor) -> None:
         storage, longest = self._slots.storage, self.capacity.max_seq_len
         lengths, context = storage.core.length[slots, None], self.state.size[slots, None] - 1
         # Column d is the token d places before the last. The one after it may be banned.

@@ -166,3 +166,19 @@ def test_a_thue_morse_pattern_costs_no_more_than_another(backend, kind):
 
     pattern = [2 * (place.bit_count() % 2) for place in range(1024)]
     assert rounds(pattern) < 1.2 * rounds([3, *pattern[1:]])
+
+
+@on("cpu")
+def test_short_requests_do_not_each_read_as_much_as_a_long_neighbour(backend):
+    def step(*prompts):
+        slots = list(range(len(prompts)))
+        checked = Checked(backend, len(slots), 8)
+        checked.setup(slots, seeded([{"no_repeat_ngram_size": 3}] * len(slots)), list(prompts))
+        logits = make_rows("flat", len(slots), 8)
+        checked.step(logits, slots)
+        with Allocations() as made:
+            checked.decoder.forward(logits, slots)
+        return made.nbytes
+
+    short, long = [[1, 2, 3, 1, 2]] * 16, [4, 5, 6] * 2000
+    assert step(*short, long, *short) < 1.5 * (step(*short, *short) + step(long))
