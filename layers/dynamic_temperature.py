@@ -12,6 +12,15 @@ from decoding.layers.base import BaseSamplingLayer, Values
 from decoding.params import FLOAT32_MAX, SamplingParams
 
 
+def cools_last(params: SamplingParams) -> bool:
+    """Whether a temperature of 0 follows a filter that may remove the best token."""
+    return (
+        params.temperature_last
+        and params.temperature == 0
+        and (params.typical_p < 1 or params.xtc_probability > 0)
+    )
+
+
 class DynamicTemperatureLayer(BaseSamplingLayer):
     """Divides by a temperature within `dynatemp_range` of `temperature`, which the entropy sets.
 
@@ -29,7 +38,7 @@ class DynamicTemperatureLayer(BaseSamplingLayer):
             params.dynatemp_range,
             params.temperature_last,
         )
-        if not (spread or (last and temperature not in (0, 1))):
+        if not (spread or (last and temperature not in (0, 1)) or cools_last(params)):
             return None
         if last != (self.stage == Stage.LATE_FILTER):
             return None

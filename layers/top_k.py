@@ -7,12 +7,14 @@ from decoding.kernels.portable.rules import has_top_k, is_greedy
 from decoding.kernels.protocol import Plan, Route
 from decoding.layers.base import Values
 from decoding.layers.drawing import DrawingLayer
+from decoding.layers.dynamic_temperature import cools_last
 from decoding.params import SamplingParams
 
 
 def top_k_of(params: SamplingParams, vocab_size: int) -> int:
     """The request's k: 1 if it is greedy, and 0 if it has none."""
-    if is_greedy(params.temperature + params.dynatemp_range, params.top_k, params.top_p):
+    warmth = params.temperature + params.dynatemp_range or cools_last(params)
+    if is_greedy(warmth, params.top_k, params.top_p):
         return 1
     return params.top_k if has_top_k(params.top_k, vocab_size) else 0
 

@@ -64,8 +64,9 @@ def test_odd_rows(backend, last):
 
 
 def test_a_low_temperature_after_a_filter_that_removes_the_best_token(backend):
-    settings = [{"typical_p": 0.4, "temperature": 1e-4, **LAST}]
-    assert kept(check_step(backend, FALLING.log(), settings).probs[0]) == [1]
+    filters = {"typical_p": 0.4}, {"xtc_probability": 1, "xtc_threshold": 0.25}
+    settings = [each | {"temperature": t, **LAST} for each in filters for t in (1e-4, 0)]
+    assert [kept(row) for row in check_step(backend, FALLING.log(), settings).probs] == [[1]] * 4
 
 
 @everywhere

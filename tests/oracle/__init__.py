@@ -254,6 +254,8 @@ class Request:
         params, z = self.params, self.edited(logits, bitmask)
         ids, result = rank(z), np.zeros(len(z))
         cold = params.temperature == params.dynatemp_range == 0
+        if params.temperature_last and (params.typical_p < 1 or params.xtc_probability):
+            cold = False  # those filters come first, and may remove the best token
         if cold or (params.top_p == 0 and params.top_k <= 0):
             result[ids[0]] = 1
             return result
