@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from decoding.hf import batching, beams, decoder_cache, log, loops, patch
+from decoding.hf import batching, beams, decoder_cache, log, loops, patch, reports
 from decoding.hf.call import (
     Call,
     callers,
@@ -48,6 +48,7 @@ class _Outer:
     main_loops: int = 0
     side_loops: int = 0
     declined: bool = False
+    reported: dict[str, Tensor] = field(default_factory=dict)  # by the last main loop
 
     @functools.cached_property
     def parts(self) -> list[Any]:
@@ -117,6 +118,7 @@ def _generate(model: Any, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
             output = stock(*args, **kwargs)
     if not (outer.main_loops or outer.declined):
         _decline(model, outer, "a generate that enters none of transformers' loops")
+    reports.put_back(output, outer.reported, outer.main_loops)
     return output
 
 
@@ -210,7 +212,9 @@ def _loop(model: Any, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
     loop = functools.partial(stock, **loop_arguments)
     was_running, outer.running = outer.running, True
     try:
-        return loops.run(call, loop, input_ids, rows, extras, model_kwargs)
+        output = loops.run(call, loop, input_ids, rows, extras, model_kwargs)
+        outer.reported |= reports.found_in(output)
+        return output
     except beams.SearchRefused as error:
         raise _SearchFailed("the settings of this beam search") from error
     except NoTokenError as error:

@@ -1,12 +1,15 @@
 """What `params` ask to have reported about each token, gathered over the steps of a call."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from decoding.decoder import DynamicDecodeLayer
 from decoding.params import SamplingParams
-from decoding.result import DecodeResult
+from decoding.result import RESULT_FIELDS, DecodeResult
 
 _USUAL_MAX_KEPT = 1024
 
@@ -25,6 +28,29 @@ def asked_for(params: Sequence[SamplingParams]) -> list[str]:
 
 def _top_width(params: SamplingParams) -> int:
     return (params.logprobs or 0) + len(params.logprob_ids)
+
+
+def wants_raw(params: SamplingParams) -> bool:
+    return params.logprobs_mode == "raw" and (params.logprobs is not None or params.return_entropy)
+
+
+class RawReplay:
+    """Gives "raw" reports where processors run first, and so hide the model's logits.
+
+    A second slot for each row is forced to the row's token on those logits.
+    """
+
+    def __init__(self, decoder: DynamicDecodeLayer, params: Sequence[SamplingParams]) -> None:
+        names = {"logprobs", "logprob_ids", "return_rank", "return_entropy"}
+        own = [SamplingParams(temperature=0, **p.model_dump(include=names)) for p in params]
+        self._decoder, slots = decoder, range(len(own), 2 * len(own))
+        decoder.setup(slots, own)
+        wanted = [slot if wants_raw(p) else -1 for slot, p in zip(slots, params, strict=True)]
+        self._wanted = torch.tensor(wanted, device=decoder.device)
+
+    def step(self, logits: Tensor, drawn: DecodeResult) -> DecodeResult:
+        slots = self._wanted.masked_fill(drawn.num_tokens == 0, -1)
+        return self._decoder.forward(logits, slots, forced_ids=drawn.token_ids)
 
 
 class Reports:
@@ -46,10 +72,13 @@ class Reports:
         sizes = {"max_logprobs": self._top, "max_kept": min(self._kept, vocab)}
         return {name: size for name, size in sizes.items() if size}
 
-    def add(self, result: DecodeResult) -> None:
-        """The decoder may have more room than was asked for."""
+    def add(self, result: DecodeResult, raw: DecodeResult | None = None) -> None:
+        """The decoder may have more room than was asked for. `raw` is a step of a `RawReplay`."""
         for name, steps in self._steps.items():
             values: Tensor = getattr(result, name)
+            if raw is not None and name not in ("num_kept", "kept_ids"):
+                replayed = (raw.num_tokens > 0).view(-1, *[1] * (values.dim() - 1))
+                values = torch.where(replayed, getattr(raw, name), values)
             if name == "kept_ids":
                 fits = result.num_kept[:, None] <= self._kept
                 steps.append(torch.where(fits, values[:, : self._kept], -1))
@@ -59,3 +88,20 @@ class Reports:
     def stacked(self, steps: int | None) -> dict[str, Tensor]:
         """Each field as `[B, steps, ...]`."""
         return {name: torch.stack(each[:steps], 1) for name, each in self._steps.items()}
+
+
+def found_in(output: Any) -> dict[str, Tensor]:
+    """The reports in the result of a loop."""
+    names = output if isinstance(output, Mapping) else ()
+    return {name: output[name] for name in names if name in RESULT_FIELDS}
+
+
+def put_back(output: Any, reports: Mapping[str, Tensor], loops: int) -> None:
+    """Whisper builds its result anew from those of its loops, and keeps theirs only in segments."""
+    if not reports or found_in(output) or (isinstance(output, Mapping) and "segments" in output):
+        return
+    if loops == 1 and isinstance(output, MutableMapping):
+        for name, values in reports.items():
+            output[name] = values
+    else:
+        warnings.warn(f"this generate has dropped {', '.join(reports)}", stacklevel=4)

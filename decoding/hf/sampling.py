@@ -14,7 +14,7 @@ from decoding.hf import decoder_cache as decoders
 from decoding.hf import scores as reported
 from decoding.hf import settings
 from decoding.hf.call import Call, Loop
-from decoding.hf.reports import Reports
+from decoding.hf.reports import RawReplay, Reports, wants_raw
 from decoding.hf.rows import Rows, per_row
 from decoding.layers.base import LayerFactory
 from decoding.params import SamplingParams
@@ -71,6 +71,7 @@ class Sampling:
     """One loop. It is told to be greedy, and is shown scores that single out our tokens."""
 
     _decoder: DynamicDecodeLayer
+    _replay: RawReplay
 
     def __init__(
         self,
@@ -105,6 +106,8 @@ class Sampling:
         self._first = settings.torch_only(call, self._params)
         self._slots = torch.arange(len(input_ids), device=input_ids.device)
         self._result: DecodeResult | None = None
+        self._hides_raw = any(map(wants_raw, params or ())) and bool(settings.beside_params(call))
+        self._slots_in_use = len(input_ids) * (2 if self._hides_raw else 1)
 
     def _let_params_set_the_length(self, params: list[SamplingParams]) -> None:
         """Transformers' default length holds only for requests without `max_tokens`."""
@@ -132,7 +135,7 @@ class Sampling:
         )
         assert self._result is not None
         refuse_failed(self._decoder, self._result.finish_reasons, "sequences")
-        self._decoder.release(list(range(len(self._slots))))
+        self._decoder.release(list(range(self._slots_in_use)))
         decoders.give_back(call.model, self._decoder, self._layers)
         if not config.return_dict_in_generate:
             return output
@@ -154,7 +157,7 @@ class Sampling:
         params, outputs = per_row(given, self._seeds, self._rows), None
         if self._result is not None:
             outputs = self._decoder.outputs(slots)
-        model, shape, device = self._call.model, (len(slots), vocab), self._slots.device
+        model, shape, device = self._call.model, (self._slots_in_use, vocab), self._slots.device
         decoder = decoders.take(
             model, shape, device, params, self.max_length, self._layers, self._reports.needs(vocab)
         )
@@ -163,13 +166,16 @@ class Sampling:
             mask = self._mask if division.without_padding else None
             prompts = settings.prompts_of(self._input_ids, mask, vocab)
         decoder.setup(slots, params, prompts, outputs)
+        if self._hides_raw:
+            self._replay = RawReplay(decoder, params)
         self._decoder, self._division, self._row_params = decoder, division, params
 
     def _start(self, vocab: int) -> None:
         """Only the scores tell the size of the vocabulary for every kind of model."""
         call, prompts = self._call, self._input_ids
         if self._params is not None:
-            self._set_up(settings.from_params(call, self._params, vocab), vocab)
+            room = max(self.max_length - prompts.shape[1], 1)
+            self._set_up(settings.from_params(call, self._params, vocab, room), vocab)
             return
         try:
             self._set_up(settings.from_config(call, vocab, prompts), vocab)
@@ -197,7 +203,9 @@ class Sampling:
         return scores.expand(rows, -1)
 
     def _choose(self, input_ids: Tensor, raw: Tensor) -> Tensor:
-        scores = run_all(self._first, input_ids, raw)
+        # A model with guidance has more rows of logits than sequences, and so no raw ones.
+        replays = self._hides_raw and raw.shape[:-1] == self._slots.shape
+        scores = run_all(self._first, input_ids, raw.clone() if replays else raw)
         if self._result is None or scores.shape[-1] > self._decoder.capacity.vocab_size:
             self._start(max(raw.shape[-1], scores.shape[-1]))
             self._result = None
@@ -208,7 +216,8 @@ class Sampling:
         result = self._result = self._decoder.forward(
             logits, self._slots, return_probs=self._scores is not None, out=self._result
         )
-        self._reports.add(result)
+        replayed = self._replay.step(self._as_logits(raw), result) if replays else None
+        self._reports.add(result, replayed)
         if self._scores is not None:
             self._scores += (self._scores_of(input_ids, scores, edited, result),)
         chosen = torch.zeros(logits.shape, dtype=torch.uint8, device=logits.device)

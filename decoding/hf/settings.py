@@ -19,6 +19,7 @@ FILTERS = {
     "EpsilonLogitsWarper": "epsilon_cutoff",
     "EtaLogitsWarper": "eta_cutoff",
 }
+_FORCED_END = "ForcedEOSTokenLogitsProcessor"
 _PENALTY = "RepetitionPenaltyLogitsProcessor"
 WARPERS = FILTERS | {"TemperatureLogitsWarper": "temperature"}
 GIVE_WAY = WARPERS | {_PENALTY: "repetition_penalty"}  # to the caller's `params`
@@ -32,7 +33,7 @@ _REPLACEABLE = GIVE_WAY | {
     "SuppressTokensLogitsProcessor": "suppress_tokens",
     "SuppressTokensAtBeginLogitsProcessor": "begin_suppress_tokens",
     "ForcedBOSTokenLogitsProcessor": "forced_bos_token_id",
-    "ForcedEOSTokenLogitsProcessor": "forced_eos_token_id",
+    _FORCED_END: "forced_eos_token_id",
 }
 _BEAM_FIELDS = (
     "beam_width",
@@ -61,7 +62,7 @@ def end_ids(call: Call, vocab: int) -> list[int]:
 
 def torch_only(call: Call, params: list[SamplingParams] | None) -> list[Any]:
     """The start of `Division.first`, up to the last processor that may change the scores' shape."""
-    first = _processors(call) if params is None else _beside_params(call)
+    first = _processors(call) if params is None else beside_params(call)
     while first and call.kind(first[-1]) in _REPLACEABLE:
         first.pop()
     return first
@@ -72,8 +73,9 @@ def _processors(call: Call) -> list[Any]:
     return [p for p in call.processors if call.kind(p) != "LogitNormalization"]
 
 
-def _beside_params(call: Call) -> list[Any]:
-    return [p for p in _processors(call) if call.kind(p) not in GIVE_WAY]
+def beside_params(call: Call) -> list[Any]:
+    """The processors that run before the decoder if the caller has passed `params`."""
+    return [p for p in _processors(call) if call.kind(p) not in (*GIVE_WAY, _FORCED_END)]
 
 
 def _suppresses(call: Call, forced: list[int]) -> bool:
@@ -190,10 +192,23 @@ def completed(params: SamplingParams, ends: Iterable[int]) -> SamplingParams:
     return params.model_copy(update=update)
 
 
-def from_params(call: Call, params: list[SamplingParams], vocab: int) -> Division:
-    """Drop the config's sampling settings for the caller's, and run its other processors first."""
+def _ending_in_time(call: Call, params: SamplingParams, room: int) -> SamplingParams:
+    """A forced end, be it the config's, must come at whichever limit is reached first."""
+    theirs = [p.eos_token_id.tolist() for p in call.processors if call.kind(p) == _FORCED_END]
+    if not (forced := params.forced_eos_token_id or next(iter(theirs), ())):
+        return params
+    limit = min(params.max_tokens or room, room)
+    return params.model_copy(update={"forced_eos_token_id": forced, "max_tokens": limit})
+
+
+def from_params(call: Call, params: list[SamplingParams], vocab: int, room: int) -> Division:
+    """Drop the config's sampling settings for the caller's, and run its other processors first.
+
+    The call's limits leave room for so many new tokens.
+    """
     ends = end_ids(call, vocab)
-    return Division(_beside_params(call), [], [completed(p, ends) for p in params], True)
+    each = [_ending_in_time(call, completed(p, ends), room) for p in params]
+    return Division(beside_params(call), [], each, True)
 
 
 def prompts_of(input_ids: Tensor, mask: Tensor | None, vocab: int) -> Tensor | list[Tensor]:

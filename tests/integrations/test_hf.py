@@ -319,3 +319,18 @@ def test_importing_the_integration_does_not_import_transformers():
     assert (
         subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0
     )
+
+
+@on("cpu")
+@pytest.mark.parametrize(
+    ("own", "arguments", "length"),
+    [
+        ({"forced_eos_token_id": 7}, {"max_new_tokens": 3}, 3),
+        ({"max_tokens": 3}, {"forced_eos_token_id": 7}, 3),
+        ({"max_tokens": 9}, {"forced_eos_token_id": 7, "max_new_tokens": 4}, 4),
+        ({"max_tokens": 30}, {"forced_eos_token_id": 7, "max_new_tokens": None}, 30),
+    ],
+)
+def test_a_forced_end_comes_at_the_limit_that_holds(backend, own, arguments, length):
+    params = SamplingParams(allowed_ids=[5], **own)
+    assert Generator(backend).new(params=params, **arguments) == [[5] * (length - 1) + [7]] * 3

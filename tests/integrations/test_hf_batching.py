@@ -47,19 +47,6 @@ def no_collections(monkeypatch):
     monkeypatch.setattr(gc, "collect", lambda *generation: 0)
 
 
-@pytest.fixture(autouse=True)
-def clean_cache(monkeypatch):
-    """transformers 5.17 does not clear its KV cache, where a NaN spoils even a masked position."""
-    from transformers.generation.continuous_batching.cache import PagedAttentionCache
-
-    def build(self, *args, build=PagedAttentionCache.__init__, **kwargs):
-        build(self, *args, **kwargs)
-        for tensor in (*getattr(self, "key_cache", ()), *getattr(self, "value_cache", ())):
-            tensor.zero_()
-
-    monkeypatch.setattr(PagedAttentionCache, "__init__", build)
-
-
 @functools.cache
 def paged_model(backend):
     return new_model("llama", backend)

@@ -103,6 +103,15 @@ def test_each_clip_keeps_its_params_when_shorter_ones_end(ours):
     assert heard == [[[5] * 4], [[6] * 4] * 4, [[7] * 4] * 2]
 
 
+def test_a_short_clips_result_has_the_reports_of_its_params():
+    model, call = models.whisper()
+    short = {x: call[x][:1, ..., : models.WINDOW] for x in ("input_features", "attention_mask")}
+    call = call | short | {"return_timestamps": False, "return_dict_in_generate": True}
+    with installed(model):
+        output = model.generate(params=SamplingParams(logprobs=0), **call)
+    assert output.log_probs.shape == (1, 5) and (output.log_probs < 0).all()
+
+
 @both_ways
 def test_each_clip_has_its_own_stream_which_no_window_or_retry_repeats(ours, monkeypatch):
     model, call = models.whisper()

@@ -56,3 +56,26 @@ def test_what_would_be_lost_is_refused(backend):
         generate(model, SamplingParams(return_entropy=True), return_dict_in_generate=False, **own)
     with pytest.raises(ValueError, match="max_kept has no effect"):
         generate(model, SamplingParams(), max_kept=5, **own)
+
+
+def test_raw_reports_are_the_models_own_whatever_processors_come_first(backend):
+    def in_place(ids, scores):
+        return scores.mul_(0.5)
+
+    raw = SamplingParams(logprobs=2, return_entropy=True, return_rank=True)
+    params = [raw, raw.model_copy(update={"max_tokens": 2}), ROLLOUT]
+    first = {"suppress_tokens": list(range(30)), "logits_processor": [in_place]}
+    with installed(tiny_model("llama", backend)) as model:
+        out = generate(model, params, **first)
+    every, tokens = torch.stack(out.logits, 1).log_softmax(-1), out.sequences[:, -6:, None]
+    taken = every.gather(2, tokens)
+    for row, steps in ((0, slice(6)), (1, slice(2))):
+        at = row, steps
+        torch.testing.assert_close(out.log_probs[at], taken[at][:, 0])
+        torch.testing.assert_close(out.entropy[at], -(every * every.exp()).sum(-1)[at])
+        assert out.top_ids[at].tolist() == every.topk(2).indices[at].tolist()
+        assert out.ranks[at].tolist() == (every >= taken).sum(-1)[at].tolist()
+    assert not out.log_probs[1, 2:].any()
+    scores = (every[2] * 0.5).index_fill(1, backend.tensor(range(30)), -torch.inf)
+    sampled = ops.score_for_training(scores, tokens[2, :, 0], temperature=1.5, top_p=0.8)
+    torch.testing.assert_close(out.log_probs[2], sampled.log_probs)
