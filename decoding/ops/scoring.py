@@ -204,7 +204,9 @@ def _score_for_training(logits: Tensor, kept_ids: Tensor | None, *rest: Any) -> 
 
 def _save_training(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:2], output[2])
-    ctx.in_place = inputs[-1]
+    # Under hooks, as in checkpointing, torch would not notice that others need these logits too.
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    ctx.in_place = inputs[-1] and hooks is None
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
 

@@ -287,6 +287,16 @@ def test_whatever_else_needed_overwritten_logits_raises():
         out.log_probs.sum().backward()
 
 
+def test_under_checkpointing_the_logits_stay_for_whatever_else_needs_them():
+    def loss(x, in_place):
+        out = ops.score_for_training(x.tanh(), torch.tensor([1, 2]), inplace_backward=in_place)
+        return out.log_probs.sum()
+
+    x = make_rows("flat", 2, 9).requires_grad_()
+    found = torch.autograd.grad(checkpoint(loss, x, True, use_reentrant=False), x)
+    torch.testing.assert_close(found, torch.autograd.grad(loss(x, False), x))
+
+
 @pytest.mark.gpu
 def test_more_than_2_to_the_31_elements():
     rows = make_rows("zipf", 4, LARGE_PADDED, torch.bfloat16).cuda()
