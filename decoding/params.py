@@ -175,7 +175,9 @@ class SamplingParams(BaseModel):
     @classmethod
     def _suggest_field(cls, data: Any) -> Any:
         if type(data) is dict or isinstance(data, Mapping):  # the first test is much quicker
-            refuse_unknown(data, cls.__pydantic_fields__)
+            fields = cls.__pydantic_fields__
+            if not data.keys() <= fields.keys():
+                refuse_unknown(data, [*fields, *(x.alias for x in fields.values() if x.alias)])
         return data
 
     @model_validator(mode="after")

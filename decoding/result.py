@@ -89,8 +89,18 @@ class _Place(NamedTuple):
     strides: tuple[int, ...]
 
     def view(self, buffer: Tensor) -> Tensor:
-        words = buffer if self.dtype is torch.int64 else buffer.view(self.dtype)
-        return words.as_strided(self.shape, self.strides, self.start // self.dtype.itemsize)
+        if self.dtype is torch.int64:
+            return buffer.as_strided(self.shape, self.strides, self.start // 8)
+        if torch.is_inference_mode_enabled() and not buffer.is_inference():
+            with torch.inference_mode(False):  # the result keeps this view, and outlives the mode
+                return self.view(buffer)
+        view = buffer.view(self.dtype).as_strided(self.shape, self.strides, self.start // 4)
+        vars(view)["__reduce_ex__"] = functools.partial(self._pickled, buffer)
+        return view
+
+    def _pickled(self, buffer: Tensor, protocol: int) -> Any:
+        """As a copy, since `torch.save` refuses tensors of several dtypes in one allocation."""
+        return self.view(buffer).clone().__reduce_ex__(protocol)
 
 
 @functools.lru_cache(maxsize=4096)

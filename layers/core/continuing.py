@@ -6,7 +6,7 @@ Each checks all that it is given before it changes anything.
 import functools
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -41,12 +41,13 @@ def _retell(slots: Slots, numbers: list[int], launch: Callable[[], None], longes
         launch()
         return
     index, core = slots.device_slots(numbers).long(), slots.storage.core
-    with slots.changing(index, longest, prompt=True):
-        launch()
-        lengths = core.length[index]
-        core.length.index_copy_(0, index, core.prompt_length[index])
-    with slots.changing(index, longest):
-        core.length.index_copy_(0, index, lengths)
+    with ExitStack() as undo:  # even if a layer raises, the output must come back
+        with slots.changing(index, longest, prompt=True):
+            launch()
+            undo.callback(core.length.index_copy_, 0, index, core.length[index])
+            core.length.index_copy_(0, index, core.prompt_length[index])
+        with slots.changing(index, longest):
+            undo.close()
 
 
 def _longest(slots: Slots, numbers: list[int]) -> int:

@@ -4,6 +4,7 @@ import json
 import math
 import pickle
 
+import pydantic
 import pytest
 import torch
 
@@ -79,6 +80,21 @@ def test_the_caller_names_the_class_of_its_own_parameters(backend):
     assert state == states[0] == pickle.loads(pickle.dumps(state))
     decoder.restore([1], [state])
     assert run(backend, decoder, [1], 3) == run(backend, decoder, [0], 3)
+
+
+class Renamed(SamplingParams):
+    key: int = pydantic.Field(0, alias="wmKey")
+
+    @pydantic.computed_field
+    def twice(self) -> int:
+        return 2 * self.key
+
+
+def test_fields_with_aliases_and_computed_ones_survive_as_pydantic_writes_them():
+    decoder = CPU.decoder(1, 9)
+    decoder.setup([0], Renamed(wmKey=3))
+    text = decoder.export([0])[0].model_dump_json(by_alias=True, round_trip=True)
+    assert RequestState[Renamed].model_validate_json(text).params.twice == 6
 
 
 @pytest.fixture

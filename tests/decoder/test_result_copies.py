@@ -1,5 +1,6 @@
 """`to` brings a result over in one copy."""
 
+import io
 import pickle
 from unittest import mock
 
@@ -100,3 +101,19 @@ def test_a_copy_waits_when_it_is_read_and_only_for_itself(backend):
             assert arrived == values(result)
             del copy
         assert queued and overlapped
+
+
+def test_results_and_their_fields_can_be_saved(backend):
+    for call in calls(backend):
+        result, file = call(), io.BytesIO()
+        expected = values(result)
+        torch.save((result, {name: getattr(result, name) for name in expected}), file)
+        whole, fields = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        assert values(whole) == {name: x.tolist() for name, x in fields.items()} == expected
+
+
+def test_fields_serve_in_a_loss_and_can_be_changed(backend):
+    for call in calls(backend):
+        log_probs, weight = call().log_probs, backend.tensor(1.0).requires_grad_()
+        (weight * log_probs.clamp_(min=-3)).sum().backward()
+        assert weight.grad == log_probs.sum() < 0

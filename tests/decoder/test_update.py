@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from decoding import FinishReason, SamplingParams
+from decoding.layers import BaseSamplingLayer
 from tests.support.backends import everywhere, on
 from tests.support.checked import Checked
 from tests.support.moves import PROMPT, STATEFUL, busy_decoder, run, steps_of
@@ -107,3 +108,22 @@ def test_a_refused_update_changes_nothing(backend):
         with pytest.raises(ValueError, match=message):
             decoder.update(slots, params)
     assert decoder.export([0, 1]) == before
+
+
+@on("cpu")
+def test_the_output_outlives_an_error_in_a_users_layer(backend):
+    class Failing(BaseSamplingLayer):
+        def pack(self, params):
+            return {} if params.top_k else None
+
+        def observe(self, change):
+            raise MemoryError
+
+        def edit(self, logits, slots):
+            pass
+
+    decoder = backend.decoder(1, 10, layers=[Failing])
+    decoder.setup([0], SamplingParams(), [[1, 2]], [[3, 4, 5]])
+    with pytest.raises(MemoryError):
+        decoder.update([0], SamplingParams(top_k=2))
+    assert decoder.output_ids(0) == [3, 4, 5]
