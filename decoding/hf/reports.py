@@ -9,7 +9,7 @@ from torch import Tensor
 
 from decoding.decoder import DynamicDecodeLayer
 from decoding.params import SamplingParams
-from decoding.result import RESULT_FIELDS, DecodeResult
+from decoding.result import DecodeResult
 
 _USUAL_MAX_KEPT = 1024
 
@@ -93,7 +93,7 @@ class Reports:
 def found_in(output: Any) -> dict[str, Tensor]:
     """The reports in the result of a loop."""
     names = output if isinstance(output, Mapping) else ()
-    return {name: output[name] for name in names if name in RESULT_FIELDS}
+    return {name: output[name] for name in names if name in DecodeResult.__annotations__}
 
 
 def put_back(output: Any, reports: Mapping[str, Tensor], loops: int) -> None:
