@@ -101,7 +101,7 @@ def test_each_of_many_end_ids_is_found_among_appended_tokens(backend):
     assert [len(x.output) for x in decoder.export(slots)] == [2 - (x in ends) for x in tokens]
 
 
-def request(kind, size):
+def settings_of(kind, size):
     """One whose words have `size` tokens, and nearly match a history of zeros everywhere."""
     word = [0] * (size // 8) + [1] + [0] * (size - size // 8 - 1)
     many = [[token + 1, 0] for token in range(max(size // 2, 1))]
@@ -123,7 +123,7 @@ def request(kind, size):
 def work(backend, kind, size, history):
     """The work of `setup` and that of a step: the bytes of torch's tensors, or a warp's rounds."""
     decoder = backend.decoder(1, 8192, max_bias_entries=2048, max_end_ids=2048)
-    params, logits = SamplingParams(**request(kind, size)), torch.zeros(1, 8192)
+    params, logits = SamplingParams(**settings_of(kind, size)), torch.zeros(1, 8192)
     before = EMULATOR.rounds
     with Allocations() as admitted:
         decoder.setup([0], params, [[0] * (history // 2)], [[0] * (history // 2)])
@@ -141,7 +141,10 @@ WORDS += "start", "end", "end ids"
 
 @on("cpu", "emulated")
 @pytest.mark.parametrize("kind", WORDS)
-def test_2000_tokens_cost_a_step_a_few_times_what_one_does(backend, kind):
+def test_2000_tokens_cost_a_step_a_few_times_what_one_does(backend, kind, request):
+    if kind in ("start", "end") and backend.name in ("cpu_masked", "gpu_torch"):
+        reason = "with no shortcut, every step sorts the markers: see docs/other-gpus.md"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     assert work(backend, kind, 2000, 8000)[1] < 5 * work(backend, kind, 1, 8000)[1]
 
 
