@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from decoding.hf import log, settings
 from decoding.hf.batching_step import Sampler
 from decoding.hf.rows import check_seeds, derived_seed, per_sequence
@@ -141,6 +143,9 @@ def _batch_processor(requests: Requests, stock: Method) -> Any:
     processor = stock()
     if "_sample" not in vars(processor.model_runner):  # else it is kept from an earlier session
         Sampler(processor, requests.params_of)
+    if processor.model_device.type == "cuda":
+        # 5.17 clears its inputs on this stream, and may copy the first batch in before that.
+        torch.cuda.current_stream(processor.model_device).synchronize()
     return processor
 
 

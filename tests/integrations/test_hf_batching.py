@@ -144,6 +144,16 @@ def test_requests_survive_preemption_and_a_growing_decoder(backend, mode, model,
     assert len(set(taken)) > 2
 
 
+@on("gpu")
+def test_the_first_batch_waits_until_a_busy_gpu_has_cleared_the_inputs(model, monkeypatch):
+    from transformers.generation.continuous_batching.input_outputs import HostDeviceIOPair
+
+    reset = HostDeviceIOPair.reset
+    monkeypatch.setattr(HostDeviceIOPair, "reset", lambda io: (torch.cuda._sleep(10**8), reset(io)))
+    results = model.generate_batch(PROMPTS, params=PARAMS, **configs(ASYNC))
+    assert tokens_of(results) == one_by_one(model, 8)
+
+
 @devices
 def test_the_configs_settings_and_a_requests_own_give_the_distribution_of_stock(backend, model):
     settings = {"do_sample": True, "temperature": 0.5, "top_k": 9, "top_p": 0.95, "min_p": 0.02}
