@@ -25,14 +25,15 @@ _ADMISSION = Struct("Admission", state="q", first_part="q", parts="q", prompt="q
 _TABLE_PART = Struct("TablePart", source="q", target="q", bytes="q")
 _MAX_PUT = 256
 _PUT_ARGS = Struct("PutArgs", target="P", count="q", values=f"{_MAX_PUT}i")
-_FORK_ARGS = Struct(
+_FORK_ARGS = Struct(  # a launch takes 4 KB of arguments, so a slot has only the 3 bytes it needs
     "ForkArgs",
     SLOT_ARGS,
-    seeds="P",
+    seeded="i",
     blocks="i",  # per pair
     table_starts="64I",  # in units of 16 bytes
-    sources=f"{_MAX_PUT}i",
-    targets=f"{_MAX_PUT}i",
+    sources=f"{3 * _MAX_PUT}B",
+    targets=f"{3 * _MAX_PUT}B",
+    seeds=f"{_MAX_PUT}q",
 )
 _FORK_BYTES = 4 * 16 * THREADS  # what a block of `fork_slots` copies at once
 SLOTS = KernelFile(
@@ -159,13 +160,15 @@ class CudaSequences:
     def fork(self, sources: list[int], targets: list[int], seeds: list[int] | None) -> None:
         arguments = self._fork_args
         resident = RESIDENT_BLOCKS * self._kernels.runtime.multiprocessors
-        sent = None if seeds is None else self._send(bytearray(array("q", seeds)))
+        arguments.seeded = seeds is not None
         for start in range(0, len(targets), _MAX_PUT):
             count = min(len(targets) - start, _MAX_PUT)
             for field, slots in ((arguments.sources, sources), (arguments.targets, targets)):
-                part = array("i", slots[start : start + count])
-                ctypes.memmove(field, part.buffer_info()[0], 4 * count)
-            arguments.seeds = 0 if sent is None else sent.data_ptr() + 8 * start
+                part = bytearray(array("i", slots[start : start + count]))
+                del part[3::4]
+                ctypes.memmove(field, bytes(part), len(part))
+            if seeds is not None:
+                arguments.seeds[:count] = seeds[start : start + count]
             arguments.blocks = min(max(resident // count, 1), self._fork_blocks)
             self._fork(count * arguments.blocks, arguments)
 

@@ -195,14 +195,16 @@ INLINE void copy_items(T* to, const T* from, long long n, int block, int blocks)
 KERNEL fork_slots(const ForkArgs args) {
   Row& row = shared().row;
   int pair = blockIdx.x / args.blocks, block = blockIdx.x % args.blocks;
-  long long source = args.sources[pair];
+  auto slot_in = [&](const unsigned char* bytes) -> long long {
+    return bytes[3 * pair] | bytes[3 * pair + 1] << 8 | bytes[3 * pair + 2] << 16;
+  };
+  long long source = slot_in(args.sources);
   await_predecessor();
   if (warp() == 0) {
     open_slot(args, source);
-    if (lane() == 0 && args.seeds)
-      row.state.core.seed = static_cast<const long long*>(args.seeds)[pair];
+    if (lane() == 0 && args.seeded) row.state.core.seed = args.seeds[pair];
     sync_warp();
-    point_at_slot(args, args.targets[pair]);
+    point_at_slot(args, slot_in(args.targets));
     if (block == 0) store_state();
   }
   __syncthreads();

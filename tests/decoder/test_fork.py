@@ -5,7 +5,7 @@ import torch
 
 from decoding import SamplingParams, bench
 from decoding.bench.report import read_report
-from decoding.layers import PenaltyLayer
+from decoding.layers import MinPLayer, PenaltyLayer
 from tests.support.backends import alone, everywhere, on
 from tests.support.checked import Allocations, fields
 from tests.support.moves import STATEFUL, busy_decoder, run, steps_of
@@ -58,6 +58,14 @@ def test_more_forks_than_one_launch_takes(backend):
     decoder.fork([0] * 260 + [1] * 40, targets, seeds=targets)
     assert decoder.outputs(targets) == [[5]] * 260 + [[6, 7]] * 40
     assert decoder._slots.storage.core.seed[2:302].tolist() == list(targets)
+
+
+@on("emulated", "gpu")
+def test_slots_beyond_sixteen_bits_fork(backend):
+    layer = backend.layer(MinPLayer, 2**16 + 3, 4, max_seq_len=4)
+    layer.setup([1, 2, 2**16 + 1], SamplingParams(), outputs=[[1], [2], [3]])
+    layer.fork([2**16 + 1], [2**16 + 2])
+    assert [state.output for state in layer.export([2, 2**16 + 2])] == [(2,), (3,)]
 
 
 def test_a_fork_of_a_finished_request_is_finished(backend):
