@@ -115,6 +115,20 @@ def address_of(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+_MAX_KEPT_BYTES = 1 << 22
+_workspaces: dict[tuple[int, int], Tensor] = {}  # by device and stream, whose launches take turns
+
+
+def _workspace(logits: Tensor, size: int, stream: int | None) -> Tensor:
+    """Scratch memory for one launch. Given a stream, a small one stays for its next launches."""
+    if stream is None or size > _MAX_KEPT_BYTES:
+        return logits.new_empty(size, dtype=torch.uint8)
+    kept = _workspaces.get(key := (logits.get_device(), stream))
+    if kept is None or kept.nbytes < size:
+        kept = _workspaces[key] = logits.new_empty(size, dtype=torch.uint8)
+    return kept
+
+
 class Scan:
     """A launch of a kernel that takes `ScanArgs`. It implements `Repeat`.
 
@@ -127,7 +141,7 @@ class Scan:
         self._kernel, self._arguments, self._rows, self._outputs = kernel, arguments, rows, outputs
         self._capturing, self._sources = runtime.capturing, arguments.sources
         self._bytes = workspace_bytes(rows, table_width(arguments.vocab))
-        self._reads_generator = runtime.name == "cuda"
+        self._reads_generator, self._repeats = runtime.name == "cuda", False
 
     def __call__(
         self,
@@ -140,7 +154,9 @@ class Scan:
         stream: int | None = None  # a graph can be replayed on any
         if not self._capturing():
             stream = torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0
-        workspace = logits.new_empty(self._bytes, dtype=torch.uint8)
+        # A first launch may be in the memory pool of a compiled graph, where nothing may stay.
+        workspace = _workspace(logits, self._bytes, stream if self._repeats else None)
+        self._repeats = True
         with kernel.lock:
             for column, source in cells:
                 self._sources[column] = source
