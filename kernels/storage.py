@@ -157,11 +157,14 @@ class Storage:
         else:
             core.fault.index_fill_(0, slots, int(fault))
 
-    def outcome(self, slots: Tensor) -> Outcome:
-        """For any slots as callers give them. A free or invalid one is an error, and -1 is none."""
-        core, index = self.core, self.index(slots)
+    def outcome(self, slots: Tensor, index: Tensor | None = None) -> Outcome:
+        """For any slots as callers give them. A free or invalid one is an error, and -1 is none.
+
+        A caller that has their `index` saves its launches.
+        """
+        core, index = self.core, self.index(slots) if index is None else index
         live = core.live.index_select(0, index) > 0
-        has_output = live & (self.generated(index) > 0)
+        has_output = live & (core.length > core.prompt_length).index_select(0, index)
         absent = (slots != -1).int() * int(FinishReason.ERROR)
         return Outcome(
             core.last_token.index_select(0, index) * has_output,

@@ -156,7 +156,8 @@ class TorchStep:
                 return
         else:
             shown.fill_(result.num_tokens, 0)
-        for name, values in storage.outcome(shown.take(given))._asdict().items():
+        outcome = storage.outcome(shown.take(given), None if mixed else slots)
+        for name, values in outcome._asdict().items():
             shown.put_(getattr(result, name), values)
 
     def _choose(
