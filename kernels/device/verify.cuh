@@ -169,12 +169,12 @@ INLINE void commit(const VerifyArgs& args, long long index, int node, int end) {
   while (node >= 0 && depth < end) {
     int token = outputs.token(depth);
     float log_prob = outputs.log_prob(depth);
-    if (token < 0) {
+    int child = depth < args.max_depth ? find_child(args, index, node, token) : -1;
+    if (token < 0) {  // tested late, so that the draft travels with the token
       fail(-token);
       node = -1;
       break;
     }
-    int child = depth < args.max_depth ? find_child(args, index, node, token) : -1;
     advance(token, log_prob);
     if (threadIdx.x == 32 && depth < args.drafts)
       outputs.result.path(index * args.drafts + depth) = child;

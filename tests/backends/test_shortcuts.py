@@ -136,6 +136,40 @@ def test_a_sum_after_a_penalty_on_as_many_spans_as_are_set_aside_and_more(backen
         check_step(backend, logits, settings[:1], None, [seen])
 
 
+@on("emulated", "gpu")
+@pytest.mark.parametrize("tiles", [16, 17, 64, 65, 129])
+def test_top_p_after_edits_accepts_what_torch_does_from_any_number_of_tiles(backend, tiles):
+    """Each tile has a few likely tokens. The edits lower, raise and ban some of those."""
+    logits, likely = make_rows("flat", 1, MEDIUM, BF16) - 30, torch.arange(0, 256 * tiles, 50)
+    logits[0, likely] += 30
+    edits = [
+        {"presence_penalty": 1.0},
+        {"presence_penalty": -1.0, "logit_bias": {1: 31.0}},
+        {"repetition_penalty": 2.0, "allowed_ids": likely[likely % 3 > 0].tolist()},
+    ]
+    settings = [{"top_p": 0.55} | edit for edit in edits] * 4
+    arguments = logits, settings, None, [likely[::2].tolist()] * len(settings)
+    on_torch = check_step(type(backend)("cpu"), *arguments)
+    assert check_step(backend, *arguments).token_ids.tolist() == on_torch.token_ids.tolist()
+
+
+@on("emulated", "gpu")
+@pytest.mark.parametrize("mode", ["whole", "clipped"])
+@pytest.mark.parametrize("top_p", [0.5, 0.500001, 0.51, 0.549999])
+def test_a_known_cut_accepts_the_attempts_that_sums_do(backend, top_p, mode):
+    """Twenty tokens tie, so p lies at, just beside or well between their bounds."""
+    logits = torch.full((1, MEDIUM), -math.inf, dtype=BF16)
+    logits[0, torch.arange(20) * 700] = 1
+    rows, tokens = backend.pick(emulated=24, cpu=1, gpu=256), []
+    decoder, slots = backend.decoder(rows, MEDIUM), range(rows)
+    for reports in ({}, {"logprobs": 0, "logprobs_mode": "sampled"}):
+        decoder.setup(slots, SamplingParams(top_p=top_p, top_p_mode=mode, **reports), seeds=slots)
+        result = decoder.forward(backend.tensor(logits).expand(rows, -1), slots)
+        tokens.append(result.token_ids.tolist())
+    assert tokens[0] == tokens[1]
+    assert max(tokens[1]) < 700 * math.ceil(20 * top_p)
+
+
 @pytest.mark.parametrize("window", [None, 3])
 def test_tokens_that_a_penalty_has_forgotten_leave_no_trace_in_its_sums(backend, window):
     logits = backend.tensor(make_rows("flat", 8, SMALL))

@@ -148,8 +148,14 @@ def moves(backend):
 
 def wide_steps(backend):
     """Several blocks share a row, and its tiles take several rounds."""
-    decoder, rows = backend.decoder(len(SELECTIONS), LARGE), rows_of(SELECTIONS, LARGE, BF16)
-    slots = admit(decoder, SELECTIONS)
+    cases = [
+        *SELECTIONS,
+        ("flat", {"top_p": 0.5, "presence_penalty": 1}),
+        ("zipf", {"top_p": 0.98, **SAMPLED}),
+        ("zipf", {"typical_p": 0.9}),
+    ]
+    decoder, rows = backend.decoder(len(cases), LARGE), rows_of(cases, LARGE, BF16)
+    slots = admit(decoder, cases)
     read(decoder.forward(placed(backend, rows), slots))
     read(decoder.forward(placed(backend, rows[1:3], 1), slots[1:3]))
 

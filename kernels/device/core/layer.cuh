@@ -10,7 +10,8 @@ struct Layer {
   static INLINE bool applies(const Row&) { return true; }
   // One thread: writes the layer's part of the plan.
   static INLINE void configure(const Row&, Plan&) {}
-  // Whether most requests use it. It then always applies, and writes its part before the others.
+  // Whether many requests use it. It then always applies, writes its part of the plan before the
+  // others, and has its edit or mask on a short way that passes no other layer's.
   static constexpr bool kUsual = false;
 
   // Editing and masking layers: any thread by itself, for the span from `id` on.

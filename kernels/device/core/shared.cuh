@@ -52,6 +52,19 @@ struct Kept {
   Token first;  // all that rank before it are out
 };
 
+// The last token whose predecessors amount to less than a target, and what is left of the target
+// for it. The id is -1 if no token was in reach.
+struct Cut {
+  Token token;
+  float rest;
+};
+
+// The mass of the set before top-p, and top-p's cut unless that takes the general way.
+struct Nucleus {
+  double mass;
+  Cut cut;
+};
+
 // Where a running sum reaches a target.
 struct Found {
   int index;  // -1 if all terms are 0
@@ -99,6 +112,7 @@ struct Shared {
   RawSearch raw;
   Reports reports;
   Found found;
+  Nucleus nucleus;
   Token drawn;
   float drawn_from;       // the mass of the set
   RandomBits first_bits;  // of the row's first draw

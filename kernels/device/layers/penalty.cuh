@@ -11,6 +11,7 @@
 // A window forgets a token for each that it gains. A token of the prompt stays in it until its last
 // place there has left, and those places have a bit in `last_in_prompt`.
 struct PenaltyLayer : Layer {
+  static constexpr bool kUsual = true;
   static constexpr unsigned kInPrompt = 0x8000, kMaxCount = 0x7fff;
 
   // Any thread: how many of the assumed drafts lie from `id` up to `id + width`.

@@ -6,15 +6,26 @@
 #include "generated/editing_layers.cuh"
 #include "scan/source.cuh"
 
+#define USUAL(bit, name, L) | LayerBits(L::kUsual) << bit
+constexpr LayerBits kUsualEdits = 0 EDIT_LAYERS(USUAL) MASK_LAYERS(USUAL);
+#undef USUAL
+
+// For hooks whose order does not matter: most rows then pass all the rare layers in one test.
+template <class Call>
+INLINE void usual_first(LayerBits edits, Call call) {
+  call(edits & kUsualEdits);
+  if (edits & ~kUsualEdits) call(edits & ~kUsualEdits);
+}
+
 // Asks for what the layers will read to edit some spans.
 template <int N>
 INLINE void prefetch_edits(LayerBits edits, const int (&ids)[N]) {
   const Row& row = shared().row;
 #define PREFETCH(bit, name, L)                                              \
-  if (edits >> bit & 1) {                                                   \
+  if (layers >> bit & 1) {                                                  \
     _Pragma("unroll") for (int u = 0; u < N; ++u) L::prefetch(row, ids[u]); \
   }
-  EDIT_LAYERS(PREFETCH)
+  usual_first(edits, [&](LayerBits layers) { EDIT_LAYERS(PREFETCH) });
 #undef PREFETCH
 }
 
@@ -35,7 +46,7 @@ INLINE Reach reach_of(LayerBits edits, const int (&ids)[kAhead]) {
   const Row& row = shared().row;
   Reach reach = {};
 #define REACH(bit, name, L)                                                                     \
-  if (edits >> bit & 1) {                                                                       \
+  if (layers >> bit & 1) {                                                                      \
     unsigned touched = 0;                                                                       \
     _Pragma("unroll") for (int u = 0; u < kAhead; ++u) touched |= L::touches(row, ids[u]) << u; \
     if (L::raises(row))                                                                         \
@@ -43,7 +54,7 @@ INLINE Reach reach_of(LayerBits edits, const int (&ids)[kAhead]) {
     else                                                                                        \
       reach.lowered |= touched;                                                                 \
   }
-  EDIT_LAYERS(REACH)
+  usual_first(edits, [&](LayerBits layers) { EDIT_LAYERS(REACH) });
 #undef REACH
   return reach;
 }
@@ -54,11 +65,11 @@ INLINE unsigned banned_in(LayerBits edits, const int (&ids)[N]) {
   const Row& row = shared().row;
   unsigned banned = 0;
 #define BAN(bit, name, L)                                                                   \
-  if (edits >> bit & 1) {                                                                   \
+  if (layers >> bit & 1) {                                                                  \
     _Pragma("unroll") for (int u = 0; u < N; ++u) banned |= (L::banned(row, ids[u]) & 0xff) \
                                                             << 8 * u;                       \
   }
-  MASK_LAYERS(BAN)
+  usual_first(edits, [&](LayerBits layers) { MASK_LAYERS(BAN) });
 #undef BAN
   return banned;
 }
@@ -83,23 +94,33 @@ INLINE void apply_mask(Packed& packed, unsigned banned) {
   }
 }
 
-// A span of logits after the edits. Masks follow those, so that only a forced token can undo one.
-NOINLINE Span edited_span(const Logit* logits, LayerBits edits, int id) {
+// `edited_span`, where only some of `kLayers` act. Their tables travel while the logits do.
+template <LayerBits kLayers>
+INLINE Span edit_span(const Logit* logits, LayerBits edits, int id) {
   const Row& row = shared().row;
-  Span span = unpack(load_span(logits, row.vocab, id));
+  Packed stored = load_span(logits, row.vocab, id);
+  int ids[] = {id};
+  prefetch_edits(edits & kUsualEdits, ids);
+  unsigned banned = banned_in(edits & kLayers & kMaskLayers, ids);
+  Span span = unpack(stored);
 #define EDIT(bit, name, L) \
-  if (kStage >> bit & 1 && edits >> bit & 1) L::edit(row, id, span);
+  if ((kStage & kLayers) >> bit & 1 && edits >> bit & 1) L::edit(row, id, span);
   {
     constexpr LayerBits kStage = ~kForceLayers;
     EDIT_LAYERS(EDIT)
   }
-  int ids[] = {id};
-  if (edits & kMaskLayers) apply_mask(span, banned_in(edits, ids));
+  if (edits & kLayers & kMaskLayers) apply_mask(span, banned);
   if (constexpr LayerBits kStage = kForceLayers; edits & kStage) {
     EDIT_LAYERS(EDIT)
   }
 #undef EDIT
   return span;
+}
+
+// A span of logits after the edits. Masks follow those, so that only a forced token can undo one.
+NOINLINE Span edited_span(const Logit* logits, LayerBits edits, int id) {
+  if (edits & ~kUsualEdits) return edit_span<~LayerBits(0)>(logits, edits, id);
+  return edit_span<kUsualEdits>(logits, edits, id);
 }
 
 #define DENSE(bit, name, L) | LayerBits(L::kDense) << bit

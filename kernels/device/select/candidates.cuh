@@ -107,19 +107,17 @@ INLINE void sort_candidates(int n) {
 constexpr int kRoundTiles = kThreads / kGroup;
 static_assert(kRoundTiles * 32 <= kMaxQueuedSpans);
 
-// Any thread: queues those of its spans of a tile in which a token may reach `floor`, by calling
-// `put(place, id)`. It reads logits as they are stored, and leaves the edits to these spans.
-template <class Put>
-INLINE void queue_spans(int tile, float floor, Put put) {
+// Any thread: a bit for each of its spans of a tile in which a token may reach `floor`. It reads
+// logits as they are stored, and leaves the edits to these spans.
+INLINE unsigned spans_reaching(float floor, const BatchIds& spans) {
   Shared& sh = shared();
   const Logit* logits = sh.view.logits;
   LayerBits edits = sh.view.edits;
   unsigned hits = 0;
   int vocab = sh.row.vocab;
-  BatchIds spans = batch_ids(tile * kTile + lane() % kGroup * kSpan);
   const auto& ids = spans.of;
   // Streaming loads, or these tiles would crowd those that are being scanned out of the cache.
-  Batch batch = is_aligned(logits) & (tile < unsigned(vocab) / kTile)
+  Batch batch = is_aligned(logits) & (unsigned(ids[0]) / kTile < unsigned(vocab) / kTile)
                     ? load_batch(logits, kIntMax, ids[0])
                     : load_ragged_batch(logits, vocab, spans);
   if (edits & ~kMaskLayers) {
@@ -128,11 +126,21 @@ INLINE void queue_spans(int tile, float floor, Put put) {
   }
 #pragma unroll
   for (int u = 0; u < kAhead; ++u) hits |= !(packed_max(batch.of[u]) < floor) << u;
+  return hits;
+}
+
+INLINE BatchIds spans_of(int tile) { return batch_ids(tile * kTile + lane() % kGroup * kSpan); }
+
+// Any thread: adds those spans to `Shared::gathering`, whose first has the number `base`.
+INLINE void queue_spans(int tile, float floor, int base) {
+  Shared& sh = shared();
+  BatchIds ids = spans_of(tile);
+  unsigned hits = spans_reaching(floor, ids);
   if (!hits) return;
-  int place = reserve(sh.queued_spans, __popc(hits));
+  int place = reserve(sh.queued_spans, __popc(hits)) - base;
 #pragma unroll
   for (int u = 0; u < kAhead; ++u) {
-    if (hits >> u & 1) put(place, ids[u]);
+    if (hits >> u & 1) sh.gathering.spans[place] = ids.of[u];
     place += hits >> u & 1;
   }
 }
@@ -147,8 +155,7 @@ INLINE int gather_through(Token last, int tiles) {
 #pragma unroll 1
   do {
     if (int i = begin + threadIdx.x / kGroup; i < tiles)
-      queue_spans(sh.tile_queue[i], last.value,
-                  [&](int place, int id) { sh.gathering.spans[place - base] = id; });
+      queue_spans(sh.tile_queue[i], last.value, base);
     __syncthreads();
     int spans = sh.queued_spans - base;
 #pragma unroll 1

@@ -57,12 +57,12 @@ NOINLINE void keep_top_k(float floor) {
 // The draw after a wide top-k as the last filter. Tokens that could never be drawn need no ranks
 // for that, and a mask may have made them all tie. They join the set later, if a report may show
 // them.
-NOINLINE Token choose_among_many() {
+INLINE Token choose_among_many() {
   Shared& sh = shared();
   const Plan& plan = sh.row.plan;
   float floor = sh.kept.floor, least = view_softmax().least_drawable();
   keep_top_k(fmaxf(floor, least));
-  if (plan.top_p < 1) keep_top_p({0, -1});
+  if (plan.top_p < 1) keep_top_p();
   Token token = draw_last(uniform(sh.first_bits.first));
   bool shown = (plan.logprobs > 0) | (plan.given >= 0) | (sh.row.active & kReportLayers);
   if (shown & (plan.logprobs_mode == kSampled) & (floor < least) & !(plan.top_p < 1) &&
@@ -105,8 +105,11 @@ NOINLINE Token choose_candidate(int draws, const Summary* raw = nullptr) {
 
 // Top-p for a row that `tries_rejection`.
 NOINLINE Token choose_by_rejection() {
+  const Plan& plan = shared().row.plan;
+  if (plan.needs_final) find_nucleus();
   Token token = attempt_top_p(shared().first_bits);
-  if (token.id < 0 || shared().row.plan.needs_final) keep_top_p(token);
+  if (token.id < 0 && !plan.needs_final) find_nucleus();
+  if (token.id < 0 || plan.needs_final) keep_nucleus(token);
   return token.id >= 0 ? token : draw_kept(uniform(row_random(kDraw).first)).token;
 }
 
@@ -141,7 +144,7 @@ NOINLINE Token choose_filtered() {
         return draw_candidate(n, n, 0, uniform(sh.first_bits.first));
       }
     }
-    if (plan.top_p < 1) keep_top_p({0, -1});
+    if (plan.top_p < 1) keep_top_p();
   }
   if (late) filter_late();
   return draw_last(uniform(sh.first_bits.first));

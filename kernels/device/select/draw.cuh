@@ -22,10 +22,11 @@ struct Drawn {
 INLINE void draw_in_tile(int tile, Fixed rest, Fixed mass, int from, float unit) {
   const View& view = shared().view;
   int id = span_id(tile);
-  bool plain = view.direct & !view.narrowed & (id + kSpan <= shared().row.vocab);
+  bool plain = view.direct & (id + kSpan <= shared().row.vocab);
   Packed stored = load_aligned<false>(view.logits, plain ? kIntMax : 0, id);
   double u = shuffle(double(rest) / double(mass), from);  // while that travels
-  Span span = plain ? unpack(stored) : read_span(id);
+  Span span = plain ? unpack(stored) : edited_span(view.logits, view.edits, id);
+  if (view.narrowed) span = narrowed_span(span, id);
   Span weights = kept_weights(span, id, view_softmax());
   Fixed through[kSpan], sum = 0;
 #pragma unroll
@@ -116,7 +117,7 @@ NOINLINE Token draw_last(double u) {
   int n = sh.shortlist.size;
   __syncthreads();
   if (int i = threadIdx.x; i < n) {
-    Token token = shortlisted(i, sh.kept);
+    Token token = narrowed_token(sh.shortlist.of[i], sh.kept);
     bool clipped = (token.id == sh.kept.clipped_id) & (token.value > -INF);
     candidates.token[i] = token;
     candidates.weight[i] = clipped ? sh.kept.clipped_weight : view_softmax()(token.value);

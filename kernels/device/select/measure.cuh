@@ -5,7 +5,7 @@
 
 // `measure_tiles` from a whole shortlist. A tile's tokens are summed relative to its best one, in
 // integers, so their order does not matter.
-NOINLINE void measure_shortlist() {
+INLINE void measure_shortlist() {
   Shared& sh = shared();
   int* tops = reinterpret_cast<int*>(sh.histogram.high);
   unsigned* sums = sh.histogram.low;
@@ -20,15 +20,16 @@ NOINLINE void measure_shortlist() {
   }
   __syncthreads();
   if (new_tops) {
-    visit_shortlist([&](Token token) { atomicMax(&tops[token.id >> 8], order_key(token.value)); });
+    visit_shortlist(
+        [&](Token token, float) { atomicMax(&tops[token.id >> 8], order_key(token.value)); });
     __syncthreads();
   }
   SoftmaxScale softmax = view_softmax();
-  visit_shortlist([&](Token token) {
+  int clipped_id = sh.kept.clipped_id;
+  visit_shortlist([&](Token token, float weight) {
     float top = from_order_key(tops[token.id >> 8]);
     float share = SoftmaxScale(top, softmax.scale)(token.value);
-    if (token.id == sh.kept.clipped_id)
-      share = fmaxf(fminf(sh.kept.clipped_weight / softmax(top), 1), 0x1p-23f);
+    if (token.id == clipped_id) share = fmaxf(fminf(weight / softmax(top), 1), 0x1p-23f);
     atomicAdd(&sums[token.id >> 8], unsigned(share * 0x1p23f + 0.5f));
   });
   __syncthreads();

@@ -44,6 +44,32 @@ NOINLINE float add_before_quickly(float sum, int begin, int end, Token token) {
   return sum;
 }
 
+// The rest of `weigh_less_before`, for many queued tiles of an edited view. Only the spans that
+// reach the token are edited. Those queue in any order, so their sum is in fixed point.
+NOINLINE bool edited_weigh_less(Token token, float limit, float mass, int tiles) {
+  Shared& sh = shared();
+  double before = 0;
+#pragma unroll 1
+  for (int begin = 0;; begin += kRoundTiles) {
+    int end = min(begin + kRoundTiles, tiles);
+    publish(sh.queued_spans, 0);
+    if (int i = begin + threadIdx.x / kGroup; i < end)
+      queue_spans(sh.tile_queue[i], token.value, 0);
+    __syncthreads();
+    double part = 0;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < sh.queued_spans; i += kThreads) {
+      int id = sh.gathering.spans[i];
+      part += fixed_term(weight_before(read_span(id), id, token, view_softmax()) / kSpan);
+    }
+    before += block_total(part) * kSpan;
+    if (before >= limit || end == tiles) return before < limit;
+    int i = begin + threadIdx.x;
+    mass -= block_sum(i < end ? sh.tiles[sh.tile_queue[i]].mass : 0);
+    if (before + mass < limit) return true;
+  }
+}
+
 // Whether the kept tokens that rank before `token` weigh less than `limit`, where `mass` is that of
 // the tiles that reach its value. Tiles are read only until that is settled.
 NOINLINE bool weigh_less_before(Token token, float limit, float mass) {
@@ -60,8 +86,10 @@ NOINLINE bool weigh_less_before(Token token, float limit, float mass) {
   constexpr int kRound = 128;
   int tiles = queue_tiles(token.value);
   float before = 0, read = 0;
-  // Both ways add in one order: whether a view is direct depends on the row's place in its batch.
   bool many = tiles > kWarps;
+  if (many && sh.view.edits & ~kMaskLayers) return edited_weigh_less(token, limit, mass, tiles);
+  // The other two ways add in one order. Whether a view is direct depends on the row's place in its
+  // batch, and on whether a neighbour has brought a bitmask.
   bool quick = sh.view.direct && many;  // a floor is below the token, and changes nothing
   int own_span = token.id / kSpan * kSpan, cut_span = sh.row.vocab / kSpan * kSpan;
   if (many && threadIdx.x >= kThreads - 2) {
@@ -91,9 +119,24 @@ NOINLINE bool weigh_less_before(Token token, float limit, float mass) {
 // the rule where that mass equals p but for the rounding of p.
 INLINE double top_p_share() { return shared().row.plan.top_p * (1 - 0x1p-23); }
 
+// Any thread, after `find_nucleus`: above 0 if the tokens before this one surely weigh less than
+// `limit`, and below 0 if they surely do not. Near the cut, the sums that a row without reports
+// makes must decide, or asking for a report could change a token.
+INLINE int side_of_cut(Token token, float limit) {
+  Nucleus nucleus = shared().nucleus;
+  Token last = nucleus.cut.token;
+  if ((last.id < 0) | (last.id == token.id)) return 0;
+  SoftmaxScale softmax = view_softmax();
+  double before_last = top_p_share() * nucleus.mass - nucleus.cut.rest;
+  float room = limit - before_last, margin = nucleus.mass * 0x1p-19;
+  if (ranks_within(token.value, token.id, last)) return room + softmax(token.value) > margin;
+  return -(softmax(last.value) - room > margin);
+}
+
 // The rejection attempts of top-p, given the first one's bits. The id is -1 if all fail. A given
 // token is the only attempt, so that it stays in the nucleus wherever a draw could have taken it.
-NOINLINE Token attempt_top_p(RandomBits bits) {
+// If `Plan::needs_final`, `find_nucleus` comes first.
+INLINE Token attempt_top_p(RandomBits bits) {
   const Plan& plan = shared().row.plan;
 #pragma unroll 1
   for (int attempt = 1;; bits = row_random(kTopPAttempt, attempt++)) {
@@ -110,7 +153,9 @@ NOINLINE Token attempt_top_p(RandomBits bits) {
     if (drawn.mass - weight < limit) return token;
     // All that ranks before the token lies in tiles that reach its value: often bound enough.
     float mass = mass_of_tiles(token.value);
-    if (mass - weight < limit || weigh_less_before(token, limit, mass)) return token;
+    if (mass - weight < limit) return token;
+    int side = plan.needs_final ? side_of_cut(token, limit) : 0;
+    if (side ? side > 0 : weigh_less_before(token, limit, mass)) return token;
     if (attempt == kAttempts) break;
   }
   return {0, -1};
@@ -157,14 +202,13 @@ INLINE Found cut_candidates(int n) {
   return sh.found;
 }
 
-// Narrows the kept set to the nucleus. `drawn`, unless its id is -1, has been accepted already, and
-// stays in whatever the rounding.
-NOINLINE void keep_top_p(Token drawn) {
+// Fills in `Shared::nucleus`. The kept set and the tiles' masses stay as they are.
+NOINLINE void find_nucleus() {
   Shared& sh = shared();
   double mass = weigh_kept(), target = top_p_share() * mass;
   Cut cut = {{0, -1}};
   // Most nuclei are a few tokens. The tiles' maxima then hold most of their mass.
-  if (!sh.view.shortlisted && mass_of_maxima() >= 0.7f * float(target)) {
+  if (!sh.view.shortlisted && mass_of_maxima() >= 0.85f * float(target)) {
     int n = max(gather_leaders(48), 0);
     Found found = find_by_weight(n, target);
     if (found.total >= target) {
@@ -176,6 +220,14 @@ NOINLINE void keep_top_p(Token drawn) {
     if (kShortlistSize && !sh.view.shortlisted) make_shortlist(0, mass - target);
     cut = cut_shortlist(target, true);
   }
+  publish(sh.nucleus, {mass, cut});
+}
+
+// Then narrows the kept set to the nucleus. `drawn`, unless its id is -1, has been accepted
+// already, and stays in whatever the rounding.
+NOINLINE void keep_nucleus(Token drawn) {
+  auto [mass, cut] = shared().nucleus;
+  double target = top_p_share() * mass;
   if (cut.token.id < 0) {
     measure();
     cut = find_cut(target, true, fmaxf(floor_for_mass(mass - target), floor_from_maxima(target)));
@@ -184,3 +236,5 @@ NOINLINE void keep_top_p(Token drawn) {
   if (drawn.id >= 0 && !ranks_within(drawn.value, drawn.id, cut.token)) return keep_through(drawn);
   keep_through(cut.token, clipped_weight(cut.rest, view_softmax()(cut.token.value), target <= 1));
 }
+
+INLINE void keep_top_p() { find_nucleus(), keep_nucleus({0, -1}); }

@@ -11,13 +11,6 @@
 
 #include "select/candidates.cuh"
 
-// The last token whose predecessors amount to less than a target, and what is left of the target
-// for it. The id is -1 if no token was in reach.
-struct Cut {
-  Token token;
-  float rest;
-};
-
 static_assert(!kShortlistSize || kTableWidth / kSpan <= 1 << 16);
 
 constexpr float kFixedOne = 0x1p40f;  // the best token's weight in a histogram
@@ -94,6 +87,13 @@ INLINE float guess_floor(int count, float spare) {
   return bins >> 16 ? NOT_A_NUMBER : binning.floor_before(bins * kMerged);
 }
 
+// One whole warp: `reserve` where most lanes want places, and would queue at the counter.
+INLINE int reserve_together(int& counter, int count) {
+  int through = warp_inclusive_sum(count), first = 0;
+  if (lane() == 31) first = reserve(counter, through);
+  return shuffle(first, 31) + through - count;
+}
+
 // Tries to give the view a shortlist, by `guess_floor`.
 NOINLINE void make_shortlist(int count, float spare) {
   Shared& sh = shared();
@@ -110,24 +110,32 @@ NOINLINE void make_shortlist(int count, float spare) {
     if (id < readable_end(sh.row.vocab, id)) prefetch(sh.view.logits + id);
   }
 #pragma unroll 1
-  for (int i = threadIdx.x / kGroup; i < tiles; i += kRoundTiles) {
-    queue_spans(sh.tile_queue[i], floor, [&](int place, int id) {
-      if (place < kShortlistSize) sh.shortlisted_spans[place] = unsigned(id) / kSpan;
-    });
+  for (int first = warp() * kAhead; first < tiles; first += kRoundTiles) {
+    int i = first + lane() / kGroup;
+    BatchIds ids = spans_of(sh.tile_queue[min(i, tiles - 1)]);
+    unsigned hits = spans_reaching(floor, ids) & -(i < tiles);
+    int place = reserve_together(sh.queued_spans, __popc(hits));
+    if (place + __popc(hits) > kShortlistSize) hits = 0;
+#pragma unroll
+    for (int u = 0; u < kAhead; ++u) {
+      if (hits >> u & 1) sh.shortlisted_spans[place] = unsigned(ids.of[u]) / kSpan;
+      place += hits >> u & 1;
+    }
   }
   __syncthreads();
-  int spans = sh.queued_spans;
+  int spans = sh.queued_spans, fitting = spans <= kShortlistSize ? spans : 0;
 #pragma unroll 1
-  for (int i = threadIdx.x; (i < spans) & (spans <= kShortlistSize); i += kThreads) {
-    int id = sh.shortlisted_spans[i] * kSpan, hits = 0;
+  for (int i = threadIdx.x; i - lane() < fitting; i += kThreads) {
+    int id = sh.shortlisted_spans[min(i, fitting - 1)] * kSpan, hits = 0;
     Span span = read_span(id);
+    float least = i < fitting ? floor : NOT_A_NUMBER;
 #pragma unroll
-    for (int j = 0; j < kSpan; ++j) hits += span.z[j] >= floor;
-    int place = reserve(sh.shortlist.size, hits);
-    if (place + hits > kShortlistSize) break;
+    for (int j = 0; j < kSpan; ++j) hits += span.z[j] >= least;
+    int place = reserve_together(sh.shortlist.size, hits);
+    if (place + hits > kShortlistSize) least = NOT_A_NUMBER;
 #pragma unroll
     for (int j = 0; j < kSpan; ++j)
-      if (span.z[j] >= floor) sh.shortlist.of[place++] = {span.z[j], id + j};
+      if (span.z[j] >= least) sh.shortlist.of[place++] = {span.z[j], id + j};
   }
   __syncthreads();
   if (threadIdx.x == 0) {
@@ -163,11 +171,9 @@ NOINLINE Cut cut_shortlist(double target, bool by_mass, Ranking ranking = {}) {
     histogram.low[threadIdx.x * kEach + i] = histogram.high[threadIdx.x * kEach + i] = 0;
   __syncthreads();
   Binning binning = {ranking.best_score(), 0, -1};
-  SoftmaxScale softmax = view_softmax();
-  visit_shortlist([&](Token token) {
+  visit_shortlist([&](Token token, float weight) {
     unsigned bin = binning.by_depth(ranking.score(token.value));
     if (!by_mass) return void(atomicAdd(&histogram.low[bin], 1u));
-    float weight = token.id == sh.kept.clipped_id ? sh.kept.clipped_weight : softmax(token.value);
     add_to_bin(bin, __float2ull_rn(weight * kFixedOne));
   });
   __syncthreads();
@@ -188,14 +194,14 @@ NOINLINE Cut cut_shortlist(double target, bool by_mass, Ranking ranking = {}) {
   point = min(point, sums.total - 1);
   if (Fixed rest = point - sums.before; rest < sum) {
     sh.found.index = threadIdx.x * kEach + place_of(terms, rest, sum);
-    sh.found.before = double(point - rest) / unit;
+    sh.found.before = double(point - rest) * (by_mass ? 1 / kFixedOne : 1);
   }
   clear_candidates();
   __syncthreads();
 
   int bin = sh.found.index;
   target -= sh.found.before;
-  visit_shortlist([&](Token token) {
+  visit_shortlist([&](Token token, float) {
     float score = ranking.score(token.value);
     if (binning.by_depth(score) != bin) return;
     int place = reserve(sh.gathered, 1);

@@ -14,6 +14,16 @@ static_assert(kShortlistSize <= kFewTokens);
 // Any thread: rounds a term below 2, so that the sum of a few is exact in a double.
 INLINE double fixed_term(float x) { return rintf(x * 0x1p40f) * 0x1p-40f; }
 
+// The sum of the `fixed_term`s of a whole shortlist's weights. Integers add up quicker.
+NOINLINE double weigh_shortlist() {
+  Fixed own = 0;
+  visit_shortlist([&](Token, float weight) { own += __float2ull_rn(weight * 0x1p40f); });
+  auto total = [](Fixed x) {  // of up to 2^54 over a warp
+    return (Fixed(warp_count(unsigned(x >> 26))) << 26) + warp_count(unsigned(x) % (1 << 26));
+  };
+  return total(across_warps(total(own), Fixed(0))) * 0x1p-40;
+}
+
 NOINLINE double block_total(double x) { return block_sum(x); }
 
 // One thread's share of some tokens.
@@ -31,10 +41,9 @@ NOINLINE Tally tally_kept(float floor, long long* ids = nullptr) {
   SoftmaxScale softmax = view_softmax();
   Tally tally = {0, 0, -INF, {INF, -1}};
   if (ids) publish(sh.gathered, 0);
-  auto add = [&](Token token) {
+  auto add = [&](Token token, float weight) {
     if (!(token.value >= floor)) return;
-    bool clipped = token.id == sh.kept.clipped_id;
-    tally.mass += fixed_term(clipped ? sh.kept.clipped_weight : softmax(token.value));
+    tally.mass += fixed_term(weight);
     tally.best = fmaxf(tally.best, token.value), ++tally.count;
     if (!ranks_within(token.value, token.id, tally.last)) tally.last = token;
     if (ids) global(ids)[reserve(sh.gathered, 1)] = token.id;
@@ -45,7 +54,10 @@ NOINLINE Tally tally_kept(float floor, long long* ids = nullptr) {
 #pragma unroll
     for (int j = 0; j < kSpan; ++j) hits |= (span.z[j] >= floor) << j;
 #pragma unroll 1
-    for (; hits; hits &= hits - 1) add({element(span, __ffs(hits) - 1), id + __ffs(hits) - 1});
+    for (; hits; hits &= hits - 1) {
+      Token token = {element(span, __ffs(hits) - 1), id + __ffs(hits) - 1};
+      add(token, token.id == sh.kept.clipped_id ? sh.kept.clipped_weight : softmax(token.value));
+    }
   });
   return tally;
 }
@@ -56,8 +68,7 @@ INLINE Tally tally_drawable(long long* ids = nullptr) {
 
 // `kept_mass`, for callers that need no tile's mass afterwards.
 INLINE double weigh_kept() {
-  if (shared().view.measured || !shortlist_is_whole()) return kept_mass();
-  return block_total(tally_drawable().mass);
+  return shared().view.measured || !shortlist_is_whole() ? kept_mass() : weigh_shortlist();
 }
 
 // The value of the best kept token.
@@ -102,6 +113,7 @@ INLINE bool surely_many() {
 // The mass behind "sampled" log-probs. It may rebase the view.
 NOINLINE float sampled_mass() {
   if (float best = best_kept(); best < shared().view.top) rebase(best);
-  if (!shortlist_is_whole() && (surely_many() || count_drawable() > kFewTokens)) return kept_mass();
+  if (shortlist_is_whole()) return weigh_shortlist();
+  if (surely_many() || count_drawable() > kFewTokens) return kept_mass();
   return block_total(tally_drawable().mass);
 }

@@ -182,6 +182,25 @@ INLINE void visit_queued(int begin, int end, Visit visit) {
   }
 }
 
+// `visit_queued` from 0 for a direct view that is not narrowed, in the same order. This one is
+// unrolled, for passes over most of a row.
+template <class Visit>
+INLINE void visit_stored(int end, Visit visit) {
+  int vocab = shared().row.vocab;
+#pragma unroll 1
+  for (int i = warp(); i < end; i += kAhead * kWarps) {
+    int ids[kAhead];
+    queued_ids(i, end, ids);
+    Batch batch = load_stored(ids);
+    sync_warp();  // or the compiler saves registers by loading one span at a time
+#pragma unroll
+    for (int u = 0; u < kAhead; ++u) {
+      trim(batch.of[u], vocab - ids[u]);
+      if (i + u * kWarps < end) visit(unpack(batch.of[u]), ids[u]);
+    }
+  }
+}
+
 // Queues the tiles that may hold a kept token of at least `floor`, in an order that does not depend
 // on timing, and returns their number. With `clear_others`, the rest lose their mass: it becomes
 // -0, which tells them from tiles whose kept tokens are too light for a float.
@@ -222,23 +241,35 @@ INLINE bool shortlist_is_whole() {
          sh.shortlist.floor <= fmaxf(fmaxf(sh.kept.floor, sh.kept.last.value), -kFloatMax);
 }
 
-// Any thread: a token of the shortlist, with its value as the view shows it.
-INLINE Token shortlisted(int i, const Kept& kept) {
-  Token token = shared().shortlist.of[i];
+// Any thread: `narrowed_span` for one token.
+INLINE Token narrowed_token(Token token, const Kept& kept) {
   bool within = ranks_within(token.value, token.id, kept.last);
   if (token.id == kept.clipped_id) within = true, token.value = kept.clipped_value;
   within &= (token.value >= kept.floor) & !ranks_within(token.value, token.id + 1, kept.first);
   return {within ? token.value : -INF, token.id};
 }
 
-// Deals the shortlist out to the threads, which call `visit(token)` for those that are kept. No
-// barrier.
+// Deals the shortlist out to the threads, which call `visit(token, weight)` for those that are
+// kept. No barrier.
 template <class Visit>
 INLINE void visit_shortlist(Visit visit) {
+  const Shortlist& list = shared().shortlist;
   Kept kept = shared().kept;
+  SoftmaxScale softmax = view_softmax();
+  // Mostly one bound tells what is kept.
+  bool plain = (kept.clipped_id < 0) & (kept.first.value == INF);
+  Token last = kept.floor > kept.last.value ? Token{kept.floor, kIntMax} : kept.last;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < shared().shortlist.size; i += kThreads)
-    if (Token token = shortlisted(i, kept); token.value > -INF) visit(token);
+  for (const Token *next = list.of + threadIdx.x, *end = list.of + list.size; next < end;
+       next += kThreads) {
+    Token token = *next;
+    if (plain) {
+      if (!ranks_within(token.value, token.id, last)) continue;
+    } else if (token = narrowed_token(token, kept); !(token.value > -INF)) {
+      continue;
+    }
+    visit(token, token.id == kept.clipped_id ? kept.clipped_weight : softmax(token.value));
+  }
 }
 
 template <class Change>

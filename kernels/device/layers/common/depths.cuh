@@ -24,34 +24,39 @@ NOINLINE Depths measure_depths(bool weighted) {
   double total = 0, sum = 0, squares = 0;
   bool listed = weighted && shortlist_is_whole();
   if (listed) {
-    visit_shortlist([&](Token token) {
+    visit_shortlist([&](Token token, float) {
       float depth = depth_of(softmax, token.value), weight = exp2_fast(-depth);
       total += fixed_term(weight), sum += fixed_term(weight * depth);
       squares += fixed_term(weight * depth * depth);
     });
   }
   float floor = weighted ? softmax.least_drawable() : -INF;
-  visit_queued(0, listed ? 0 : queue_tiles(floor), [&](const Span& span, int) {
-    float span_total = 0;
-    if (weighted) {
-      float span_sum = 0, span_squares = 0;
+  int tiles = listed ? 0 : queue_tiles(floor);
+  auto add_weighted = [&](const Span& span, int) {
+    float span_total = 0, span_sum = 0, span_squares = 0;
 #pragma unroll
-      for (int j = 0; j < kSpan; ++j) {
-        float depth = depth_of(softmax, span.z[j]), weight = exp2_fast(-depth);
-        float product = weight * depth;
-        span_total += weight, span_sum += product, span_squares += product * depth;
-      }
-      sum += span_sum, squares += span_squares;
-    } else {
+    for (int j = 0; j < kSpan; ++j) {
+      float depth = depth_of(softmax, span.z[j]), weight = exp2_fast(-depth);
+      float product = __fmul_rn(weight, depth);
+      span_total += weight, span_sum += product, span_squares = fmaf(product, depth, span_squares);
+    }
+    total += span_total, sum += span_sum, squares += span_squares;
+  };
+  if (weighted & shared().view.direct & !shared().view.narrowed) {
+    visit_stored(tiles, add_weighted);
+  } else {
+    visit_queued(0, tiles, [&](const Span& span, int id) {
+      if (weighted) return add_weighted(span, id);
+      float count = 0;
 #pragma unroll
       for (int j = 0; j < kSpan; ++j) {
         bool kept = span.z[j] > -INF;
         double depth = double(softmax.top) - (kept ? span.z[j] : softmax.top);
-        span_total += kept, sum += depth, squares += depth * depth;
+        count += kept, sum += depth, squares += depth * depth;
       }
-    }
-    total += span_total;
-  });
+      total += count;
+    });
+  }
   total = block_total(total);
   return {total, block_total(sum) / total, block_total(squares) / total};
 }
