@@ -102,10 +102,12 @@ def test_greedy_requests_get_the_tokens_and_log_probs_of_stock(backend, mode):
     settings = {"suppress_tokens": list(range(30)), "eos_token_id": list(range(50, 61))}
     if mode.get("use_cuda_graph"):  # that processor copies from the host
         del settings["suppress_tokens"]
-    call = functools.partial(configs, mode | {"return_logprobs": True}, **settings)
-    stock = model.generate_batch(PROMPTS, **call())
+    engine = mode | {"return_logprobs": True}
+    # On a busy GPU, the asynchronous batches of 5.17 go wrong without this library's wait.
+    in_turn = engine | {"use_async_batching": False}
+    stock = model.generate_batch(PROMPTS, **configs(in_turn, **settings))
     with installed(model), steps() as taken:
-        ours = model.generate_batch(PROMPTS, **call())
+        ours = model.generate_batch(PROMPTS, **configs(engine, **settings))
     assert taken
     assert tokens_of(ours) == tokens_of(stock)
     for name in stock:

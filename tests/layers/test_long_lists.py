@@ -123,7 +123,7 @@ def settings_of(kind, size):
 def work(backend, kind, size, history):
     """The work of `setup` and that of a step: the bytes of torch's tensors, or a warp's rounds."""
     decoder = backend.decoder(1, 8192, max_bias_entries=2048, max_end_ids=2048)
-    params, logits = SamplingParams(**settings_of(kind, size)), torch.zeros(1, 8192)
+    params, logits = SamplingParams(**settings_of(kind, size)), backend.tensor(torch.zeros(1, 8192))
     before = EMULATOR.rounds
     with Allocations() as admitted:
         decoder.setup([0], params, [[0] * (history // 2)], [[0] * (history // 2)])
