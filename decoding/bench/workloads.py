@@ -1,5 +1,6 @@
 """What the benchmark samples: the requests, their logits and their histories."""
 
+import math
 import pickle
 import re
 from collections.abc import Callable
@@ -88,8 +89,21 @@ DEPLOYED = {name: Workload((request,)) for name, request in _PRESETS.items()} | 
     "traffic": Workload(tuple(_PRESETS.values())),
     "rollout_entropy": Workload((SamplingParams(top_p=0.95, return_entropy=True, **_SAMPLED),)),
     "rollout_kept": Workload((SamplingParams(top_p=0.95, return_kept=True, **_SAMPLED),)),
-    "typical": Workload((SamplingParams(typical_p=0.9),)),
 }
+# Rarer requests, at which a quick way may end.
+_NARROW: dict[str, Any] = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
+_RARE: dict[str, dict[str, Any]] = {
+    "banned_range": _NARROW | {"logit_bias": dict.fromkeys(range(200, 456), -math.inf)},
+    "many_biases": _NARROW | {"logit_bias": dict.fromkeys(range(100, 400), 1.0)},
+    "min_p_last": {"temperature": 0.8, "top_p": 0.9, "min_p": 0.05, "min_p_last": True},
+    "k_200": {"top_k": 200},
+    "k_3000": {"top_k": 3000},
+    "k_100000": {"temperature": 0.8, "top_k": 100_000, "top_p": 0.9},
+    "typical": {"typical_p": 0.9},
+    "typical_penalty": {"typical_p": 0.9, "repetition_penalty": 1.1},
+    "rollout_hot": {"temperature": 1.5, "top_p": 0.95, **_SAMPLED},
+}
+DEPLOYED |= {name: Workload((SamplingParams(**fields),)) for name, fields in _RARE.items()}
 WORKLOADS = EVERYDAY | AWKWARD | DEPLOYED
 
 

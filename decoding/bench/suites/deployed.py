@@ -33,6 +33,8 @@ def _grammar(logits: Tensor) -> Tensor:
 def deployed_us(bench: Bench, workload: str, batch: int, call: str = "forward") -> float:
     """Groups of requests take a step each, so that no row or table is still in the cache."""
     rows, histories = bench.inputs.rows_with_histories(bench.problem(workload, batch))
+    if call == "filled":  # as other code masks: all but five logits are the lowest number
+        rows = rows.masked_fill(rows < rows.topk(5).values[:, -1:], torch.finfo(rows.dtype).min)
     count = batch * (8 if batch <= 256 and bench.device.type == "cuda" else 2)
     requests = bench.problem(workload, count).requests
     decoder = DynamicDecodeLayer(
@@ -63,12 +65,13 @@ def deployed_us(bench: Bench, workload: str, batch: int, call: str = "forward") 
 
 
 def deployed(bench: Bench) -> Iterator[Case]:
-    """Each setting, beside the peers that have it; then with a grammar, and with drafts."""
+    """Each setting, beside the peers that have it; then with masks, and with drafts."""
     for batch in bench.batches:
         read = functools.partial(bench.read_us, bench.problem("greedy", batch))
         yield timed("one read", LIMIT, batch, read)
     cells = [(name, name, "forward") for name in DEPLOYED]
     cells += [(f"json_{name}", name, "masked") for name in _WITH_GRAMMAR]
+    cells += [(f"filled_{name}", name, "filled") for name in _WITH_GRAMMAR]
     cells += [(f"verify_{name}", name, "verify") for name in _WITH_DRAFTS]
     for name, workload, call in cells:
         for batch in bench.batches:

@@ -17,6 +17,7 @@ from dataclasses import replace
 
 import torch
 
+from decoding import SamplingParams, ops
 from decoding.bench.cases import Bench, Case
 from decoding.bench.report import Figure
 from decoding.bench.samplers import OURS, make_decoder, ours
@@ -25,6 +26,8 @@ from decoding.bench.workloads import AWKWARD, LONG_HISTORY, WORKLOADS, Problem
 OTHER_WIDTHS = (32_000, 262_144)
 ODD_WIDTH, EVEN_WIDTH = 50_257, 50_256
 UNFILTERED = ("greedy", "temp")
+_CALL_GOALS = {"forward": 1.1, "forward with a bitmask": 1.3, "verify": 2}
+_CALL_GOALS |= {"ops.sample": 2, "ops.score": 2, "setup": 4}
 
 
 def limits(bench: Bench) -> Iterator[Case]:
@@ -34,7 +37,7 @@ def limits(bench: Bench) -> Iterator[Case]:
     for group in (_peers, _layouts, _awkward, _history):
         for case in group(bench, large):
             yield replace(case, measure=_after(compile_all, case.measure))
-    for group in (_host, _start, _memory, _cpu):
+    for group in (_host, _calls, _start, _memory, _cpu):
         yield from group(bench, large)
 
 
@@ -125,6 +128,22 @@ def _history(bench: Bench, large: int) -> Iterator[Case]:
         name = f"history: chat, {LONG_HISTORY} tokens"
         yield _ratio(bench, name, long, against, "1000 tokens", 1.3)
 
+    def rewind_us(history: int) -> float:
+        problem = bench.problem("chat", large, history=history, text=True)
+        tokens = bench.inputs.history(problem, bench.inputs.logits(problem)[0])
+        decoder, slots = make_decoder(problem, bench.device), range(large)
+        decoder.setup(slots, problem.requests, outputs=tokens)
+        return bench.clock.eager_us(
+            lambda: decoder.rewind(slots, 1), lambda: decoder.append(slots, tokens[:, -1])
+        )
+
+    def rewind() -> Figure:
+        return Figure(
+            value=rewind_us(LONG_HISTORY), reference=rewind_us(1000), against="1000 tokens"
+        )
+
+    yield Case(f"history: rewind by one, {LONG_HISTORY} tokens", rewind, large)
+
 
 def _host(bench: Bench, large: int) -> Iterator[Case]:
     def measure(call: str, batch: int, goal: float) -> Figure:
@@ -151,6 +170,37 @@ def _host(bench: Bench, large: int) -> Iterator[Case]:
     cases += [("setup, prompts as lists", 1, 150), ("setup, prompts as tensors", large, 10_000)]
     for call, batch, goal in cases:
         yield Case(f"host: {call}", functools.partial(measure, call, batch, goal), batch)
+
+
+def _calls(bench: Bench, large: int) -> Iterator[Case]:
+    """Each call's time on the host beside that of an `argmax`, since hosts differ."""
+    batch, params = min(64, large), SamplingParams(top_p=0.9)
+
+    def measure(name: str, goal: float) -> Figure:
+        problem = bench.problem("topp", batch + 1)
+        decoder, logits = make_decoder(problem, bench.device), bench.inputs.logits(problem)[0][1:]
+        slots, tokens = torch.arange(batch, device=bench.device), logits.argmax(1)
+        mask = slots.new_full((batch, -(-bench.vocab // 32)), -1, dtype=torch.int32)
+        stack, drafts = logits[:, None].repeat(1, 4, 1), tokens[:, None].repeat(1, 3)
+        p, prompts = torch.full((batch,), 0.9, device=bench.device), [[7] * 1000]
+        decoder.setup(range(batch), params)
+        calls: dict[str, Callable[[], object]] = {
+            "forward": lambda: decoder.forward(logits, slots),
+            "forward with a bitmask": lambda: decoder.forward(logits, slots, mask),
+            "verify": lambda: decoder.verify(stack, slots, drafts),
+            "ops.sample": lambda: ops.sample(logits, temperature=p, top_p=p),
+            "ops.score": lambda: ops.score(logits, tokens),
+            "setup": lambda: decoder.setup([batch], params, prompts),
+        }
+        return Figure(
+            value=bench.clock.host_us(calls[name]),
+            reference=bench.clock.host_us(lambda: logits.argmax(-1)),
+            against="argmax",
+            goal=_gpu_goal(bench, goal),
+        )
+
+    for name, goal in _CALL_GOALS.items():
+        yield Case(f"host: {name}", functools.partial(measure, name, goal), batch)
 
 
 def _start(bench: Bench, large: int) -> Iterator[Case]:
