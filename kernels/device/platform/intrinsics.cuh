@@ -4,7 +4,13 @@
 #define NOINLINE __device__ __noinline__
 #define KERNEL extern "C" __global__ __launch_bounds__(kThreads, kResidentBlocks) void
 
-extern __shared__ __align__(16) char shared_memory[];
+extern __shared__ __align__(16) char dynamic_memory[];
+
+// From bit 24 on, a shared address holds the block's rank in its cluster, which here is always 0.
+// Without the mask, functions keep reading that rank from a slow register.
+#define shared_memory \
+  static_cast<char*>( \
+      __cvta_shared_to_generic(unsigned(__cvta_generic_to_shared(dynamic_memory)) & 0xffffff))
 
 INLINE float exp2_fast(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

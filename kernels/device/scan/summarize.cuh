@@ -199,8 +199,8 @@ INLINE bool set_aside(const Logit* logits, Batch& batch, const BatchIds& ids, La
 
 // One whole warp: adds their spans to the summaries of some tiles from the `first` that were set
 // aside. Each lane takes one span.
-INLINE void add_set_aside(const Logit* logits, LayerBits edits, int first, float scale,
-                          Summary* summaries) {
+NOINLINE void add_set_aside(const Logit* logits, LayerBits edits, int first, float scale,
+                            Summary* summaries) {
   int i = first + lane() / kSetAside, count = shared().queued_spans;
   int tile = set_aside_tile(min(i, count - 1));
   unsigned spans = i < count ? set_aside_spans(tile) : 0;

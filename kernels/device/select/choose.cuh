@@ -57,7 +57,7 @@ NOINLINE void keep_top_k(float floor) {
 // The draw after a wide top-k as the last filter. Tokens that could never be drawn need no ranks
 // for that, and a mask may have made them all tie. They join the set later, if a report may show
 // them.
-INLINE Token choose_among_many() {
+NOINLINE Token choose_among_many() {
   Shared& sh = shared();
   const Plan& plan = sh.row.plan;
   float floor = sh.kept.floor, least = view_softmax().least_drawable();

@@ -83,7 +83,7 @@ INLINE Token open_unfiltered_view(int id, const Workspace* workspace) {
 }
 
 // `score_choice` for raw and processed log-probs, by a selection of its own.
-INLINE Token score_unfiltered(int drawn, const Workspace* workspace, TopOutput top) {
+NOINLINE Token score_unfiltered(int drawn, const Workspace* workspace, TopOutput top) {
   Token token = open_unfiltered_view(taken_id(drawn), workspace);
   return {score_view(token, shared().row.plan.logprobs, top), token.id};
 }

@@ -5,7 +5,7 @@
 
 // `measure_tiles` from a whole shortlist. A tile's tokens are summed relative to its best one, in
 // integers, so their order does not matter.
-INLINE void measure_shortlist() {
+NOINLINE void measure_shortlist() {
   Shared& sh = shared();
   int* tops = reinterpret_cast<int*>(sh.histogram.high);
   unsigned* sums = sh.histogram.low;

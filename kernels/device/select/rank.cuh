@@ -138,7 +138,7 @@ NOINLINE Cut find_cut(double target, bool by_mass, float floor, Ranking ranking 
 }
 
 // The k-th best kept token, or the last if there are fewer.
-INLINE Token find_rank(int k) {
+NOINLINE Token find_rank(int k) {
   if (k < kShortlistSize && !shared().view.shortlisted) make_shortlist(k, INF);
   Token last = cut_shortlist(k, false).token;
   return last.id >= 0 ? last : find_cut(k, false, fmaxf(bound_rank(k), shared().kept.floor)).token;
