@@ -77,7 +77,7 @@ def serves(sampler: str, workload: Workload) -> bool:
     if sampler == "flashinfer" and not any(p.temperature for p in workload.requests):
         return False
     used = {name for p in workload.requests for name in p.model_dump(exclude_defaults=True)}
-    return sampler == OURS or used <= PEERS_HAVE
+    return sampler == OURS or used <= ({"temperature"} if sampler == "vllm" else PEERS_HAVE)
 
 
 def steps(bench: Bench) -> Iterator[Case]:

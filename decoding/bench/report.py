@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 LIMIT = "memory limit"
-_COLOURS = {"decoding": "#0072b2", "torch": "#e69f00", "flashinfer": "#009e73"}
+_COLOURS = {"decoding": "#0072b2", "torch": "#e69f00", "flashinfer": "#009e73", "vllm": "#cc79a7"}
 
 
 class Figure(BaseModel):

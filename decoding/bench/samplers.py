@@ -135,22 +135,16 @@ def _torch_draw(params: SamplingParams, logits: Tensor) -> Tensor:
 
 
 def _flashinfer(params: SamplingParams, history: Tensor) -> Draw:
-    """The function of `flashinfer.sampling` that is meant for these parameters."""
-    from flashinfer import sampling
+    """Its quickest route: the top k first, and then the function for the other filters."""
+    from flashinfer import sampling, top_k
 
     # Its time depends on the numbers that it draws, so the steps of a graph get different seeds.
     seeds = itertools.cycle(torch.randint(1 << 62, (16, len(history)), device=history.device))
     offset = torch.zeros(len(history), dtype=torch.int64, device=history.device)
 
-    def draw(logits: Tensor) -> Any:
-        if params.temperature == 0:
-            return logits.argmax(1)
+    def pick(logits: Tensor) -> Any:
         random = {"seed": next(seeds), "offset": offset}
-        if params.top_k:
-            return sampling.top_k_top_p_sampling_from_logits(
-                logits / params.temperature, params.top_k, params.top_p, **random
-            )
-        probs = sampling.softmax(logits.contiguous(), params.temperature)
+        probs = sampling.softmax(logits, params.temperature)
         if params.top_p < 1 and params.min_p:
             probs = probs * (probs >= params.min_p * probs.amax(1, keepdim=True))
             probs /= probs.sum(1, keepdim=True)
@@ -160,7 +154,33 @@ def _flashinfer(params: SamplingParams, history: Tensor) -> Draw:
             return sampling.min_p_sampling_from_probs(probs, params.min_p, **random)
         return sampling.sampling_from_probs(probs, **random)
 
+    def draw(logits: Tensor) -> Any:
+        if params.temperature == 0:
+            return logits.argmax(1)
+        if not 0 < params.top_k < logits.shape[1]:
+            return pick(logits.contiguous())
+        values, ids = top_k(logits.contiguous(), params.top_k)
+        return ids.gather(1, pick(values).long()[:, None])[:, 0]
+
     return draw
+
+
+def _vllm(params: SamplingParams, history: Tensor) -> Draw:
+    """The kernels of vLLM 0.35's drafters, which read the logits once and cannot filter."""
+    from vllm.v1.worker.gpu.sample.greedy_argmax import greedy_argmax
+    from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
+
+    rows = torch.arange(len(history), device=history.device)
+    sample: Draw = functools.partial(
+        gumbel_sample,
+        expanded_idx_mapping=rows.int(),
+        temperature=torch.full(rows.shape, float(params.temperature), device=rows.device),
+        seed=rows,
+        pos=torch.zeros_like(rows),
+        apply_temperature=True,
+        is_drafting=False,
+    )
+    return sample if params.temperature else greedy_argmax
 
 
 def _transformers(params: SamplingParams, history: Tensor) -> Draw:
@@ -193,6 +213,7 @@ SAMPLERS: dict[str, Sampler] = {
     "torch": _baseline(lambda params, _: functools.partial(_torch_draw, params)),
     "flashinfer": _baseline(_flashinfer),
     "transformers": _baseline(_transformers),
+    "vllm": _baseline(_vllm),
 }
 
 

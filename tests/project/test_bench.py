@@ -2,11 +2,12 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from decoding import DynamicDecodeLayer, bench
+from decoding import DynamicDecodeLayer, bench, flashinfer
 from decoding.bench.recording import Recording
 from decoding.bench.report import read_report
 from decoding.bench.samplers import OURS, SAMPLERS, Step
@@ -109,8 +110,11 @@ def test_a_sweep_that_finishes_a_slot_is_refused():
         WallClock(CPU).step_us(step, [torch.zeros(1, 64)] * 3)
 
 
-@pytest.mark.parametrize("sampler", ["torch", "transformers"])
-def test_baselines_draw_only_what_the_decoder_may(sampler):
+@pytest.mark.parametrize("sampler", ["torch", "transformers", "flashinfer"])
+def test_baselines_draw_only_what_the_decoder_may(sampler, monkeypatch):
+    stand_in = SimpleNamespace(sampling=flashinfer, top_k=torch.topk)  # the real one needs a GPU
+    if sampler == "flashinfer":
+        monkeypatch.setitem(sys.modules, "flashinfer", stand_in)
     problem = Problem("mixed", 70, 300, torch.float32)
     inputs = Inputs(CPU, None, None)
     logits = inputs.logits(problem)[0]

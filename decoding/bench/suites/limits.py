@@ -18,7 +18,7 @@ from dataclasses import replace
 import torch
 
 from decoding import SamplingParams, ops
-from decoding.bench.cases import Bench, Case
+from decoding.bench.cases import Bench, Case, serves
 from decoding.bench.report import Figure
 from decoding.bench.samplers import OURS, make_decoder, ours
 from decoding.bench.workloads import AWKWARD, LONG_HISTORY, WORKLOADS, Problem
@@ -79,10 +79,10 @@ def _ratio(
 
 def _peers(bench: Bench, large: int) -> Iterator[Case]:
     """Other widths and Zipf rows, against the fastest of the other samplers that are installed."""
-    peers = [sampler for sampler in bench.samplers if sampler != OURS]
 
     def measure(problem: Problem) -> Figure:
-        value = bench.step_us(problem, OURS)
+        value, workload = bench.step_us(problem, OURS), WORKLOADS[problem.workload]
+        peers = [x for x in bench.samplers if x != OURS and serves(x, workload)]
         if not peers:
             return Figure(value=value)
         best, peer = min((bench.step_us(problem, peer), peer) for peer in peers)
